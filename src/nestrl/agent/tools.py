@@ -39,7 +39,9 @@ EXPERIMENT_TOOLS = (
 
 
 def tools_for(task: Task) -> tuple[ToolSpec, ...]:
-    return TOOLS + EXPERIMENT_TOOLS if task.constraints.max_experiments else TOOLS
+    limits = task.constraints
+    tools = tuple(t for t in TOOLS if limits.shows_baselines or t.name != "get_baseline_scores")
+    return tools + EXPERIMENT_TOOLS if limits.max_experiments else tools
 
 
 class Toolbox:

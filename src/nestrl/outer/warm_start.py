@@ -54,10 +54,16 @@ async def make_warm_start(lab: Lab, out: Path) -> None:
     settings, plan = lab.settings, lab.settings.warm_start
     recipe = _recipe(lab.home, settings)
     model = load_model(settings.agent.model, settings.device)
+
+    async def made_without(setting: str) -> Adapter:
+        return await warm_started(replace(lab, settings=load_settings(settings, {setting: 0})))
+
+    # These lessons run real jobs or are long, so they only add to the cheaper ones.
     if _shows_experiments(settings):
-        # These lessons run real jobs, so they only add to the cheaper ones.
-        one_shot = load_settings(settings, {"tasks.constraints.max_experiments": 0})
-        adapter, steps = await warm_started(replace(lab, settings=one_shot)), plan.experiment_steps
+        adapter = await made_without("tasks.constraints.max_experiments")
+        steps = plan.experiment_steps
+    elif _is_thorough(plan):
+        adapter, steps = await made_without("warm_start.thorough_steps"), plan.thorough_steps
     else:
         adapter = Adapter.new(model.shapes, settings.outer.lora, plan.seed, model.device)
         steps = plan.steps
@@ -103,7 +109,7 @@ def report_loss(lab: Lab, step: int, loss: float) -> None:
 async def _demonstrations(lab: Lab, step: int) -> list[Trace]:
     """Real episodes up to the submission, which is never trained or scored."""
     plan = lab.settings.warm_start
-    author = Demonstrator(lab.settings.agent.model, seed=f"{plan.seed} {step}")
+    author = Demonstrator(lab.settings.agent.model, f"{plan.seed} {step}", _is_thorough(plan))
     tasks = open_tasks(lab.settings)
     first = step * plan.tasks_per_step
     with folder_beside(lab.home.root / "demonstrations") as scratch:
@@ -120,6 +126,10 @@ def _shows_experiments(settings: Settings) -> bool:
     return bool(settings.tasks.constraints.max_experiments) and not settings.warm_start.imitate
 
 
+def _is_thorough(plan: WarmStartSettings) -> bool:
+    return bool(plan.thorough_steps) and not plan.imitate
+
+
 def _recipe(home: Home, settings: Settings) -> dict[str, Any]:
     """What a warm start depends on. The families are here so that a held-out one stays unseen."""
     plan = settings.warm_start
@@ -128,8 +138,12 @@ def _recipe(home: Home, settings: Settings) -> dict[str, Any]:
         "model": settings.agent.model,
         "lora": settings.outer.lora.model_dump(),
         "families": sorted({task.family for task in open_tasks(settings)}),
-        **plan.model_dump(exclude={"experiment_steps", "imitate", "min_reward"}),
+        **plan.model_dump(exclude={"thorough_steps", "experiment_steps", "imitate", "min_reward"}),
     }
+    if _is_thorough(plan):
+        recipe["thorough_steps"] = plan.thorough_steps
+    if not settings.tasks.constraints.shows_baselines:
+        recipe["shows_baselines"] = False
     if plan.imitate:
         recipe["lessons"] = digest([trace.tokens for trace in saved_lessons(home, settings)[0]])
     if _shows_experiments(settings):

@@ -95,6 +95,9 @@ class WarmStartSettings(Strict):
     episodes_per_task: int = Field(4, ge=1)
     lr: float = Field(2e-3, gt=0)
     seed: int = Field(0, ge=0, lt=2**31)
+    thorough_steps: int = Field(0, ge=0)
+    """So many more steps show episodes that set every value. Such an agent starts out worse, and
+    learns to mend the config as well, given a long run."""
     experiment_steps: int = Field(40, ge=1)
     """Where tasks grant experiments, so many more steps show how to run them."""
     imitate: tuple[str, ...] = ()

@@ -24,6 +24,8 @@ class Constraints(Strict):
     """Zero allows GRPO only."""
     max_experiments: int = Field(0, ge=0, le=64, exclude_if=lambda count: not count)
     """Jobs that the agent may try, out of the one allowance, before it submits."""
+    shows_baselines: bool = Field(True, exclude_if=lambda shows: shows)
+    """False takes away the agent's `get_baseline_scores`."""
 
 
 class SplitSizes(Strict):

@@ -40,9 +40,10 @@ KNOBS = (
     Knob("config.toml", r"lr = ([\de.-]+)", ("3e-4", "1e-3", "3e-3", "1e-2", "3e-2")),
     Knob("config.toml", r"rank = (\d+)", ("1", "4", "8", "32"), "lora.rank"),
 )
-# Both code values are always set. Given the choice, a short run learns to skip whichever edit
-# pays later, and never finds its way back.
+# Both code values are always set. Given the choice, a run learns to skip whichever edit pays
+# later, and never finds its way back. So a thorough episode sets all of these, and one more.
 _CONFIG_EDIT_CHANCE = 0.3
+_PROGRESS = Knob("rubric.py", r"(\d) \* progress", ("0", "1", "2", "4"))
 MOST_EXPERIMENTS = 3
 _SHARES = ("0.1", "0.2", "0.3", "0.5", "0.7")
 
@@ -51,17 +52,18 @@ class Demonstrator:
     name = "demonstrator (random choices)"
     scaffold: Scaffold = "starter"
 
-    def __init__(self, model: str, seed: str) -> None:
+    def __init__(self, model: str, seed: str, is_thorough: bool = False) -> None:
         self.traces: list[Trace] = []
         self._model = model
         self._rng = random.Random(seed)
+        self._is_thorough = is_thorough
 
     @contextmanager
     def join(self, task: Task, meter: Meter) -> Iterator[Policy]:
         dialogue = Dialogue(self._model, tools_for(task))
         self.traces.append(dialogue.trace)
         rng = random.Random(self._rng.random())
-        yield _Recorded(_script(rng, task.constraints.max_experiments), dialogue)
+        yield _Recorded(_script(rng, task, self._is_thorough), dialogue)
 
 
 class _Recorded(Following):
@@ -77,16 +79,18 @@ class _Recorded(Following):
         return turn
 
 
-def _script(rng: random.Random, experiments: int) -> Script:
+def _script(rng: random.Random, task: Task, is_thorough: bool) -> Script:
     # Every episode opens alike, so that a group shares these tokens in the tree.
-    yield ToolCall("get_baseline_scores")
+    if task.constraints.shows_baselines:
+        yield ToolCall("get_baseline_scores")
     files = {}
     for path in dict.fromkeys(knob.path for knob in KNOBS):
         files[path] = yield ToolCall("read_file", {"path": path})
-    turned = [
-        knob for knob in KNOBS if knob.path.endswith(".py") or rng.random() < _CONFIG_EDIT_CHANCE
-    ]
-    if not experiments:
+    if is_thorough:
+        turned = [*KNOBS, _PROGRESS]
+    else:
+        turned = [k for k in KNOBS if k.path.endswith(".py") or rng.random() < _CONFIG_EDIT_CHANCE]
+    if not (experiments := task.constraints.max_experiments):
         yield from _until_valid(ToolCall("submit_job"), turned, files, rng)
         return
     names: list[str] = []
