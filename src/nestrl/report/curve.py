@@ -25,8 +25,8 @@ def draw_curve(steps: Sequence[Step], path: Path) -> None:
         for (field, label), style in zip(lines.items(), ("o-", "--"), strict=True):
             values = [getattr(step, field) for step in steps]
             axes.plot([step.step for step in steps], values, style, label=label, markersize=4)
-        _tidy(axes, title)
-    _save(figure, path)
+        tidy(axes, title)
+    save(figure, path)
 
 
 def draw_student_curve(episode: EpisodeResult, path: Path) -> None:
@@ -36,16 +36,16 @@ def draw_student_curve(episode: EpisodeResult, path: Path) -> None:
     axes.plot(steps, rubric, "o-", label="the job's own rubric", markersize=4)
     hidden: list[Any] = [episode.pre, episode.post]
     axes.plot([0, steps[-1]], hidden, "s", label="hidden score, before and after")
-    _tidy(axes, f"The {episode.student} student on {episode.task}")
-    _save(figure, path)
+    tidy(axes, f"The {episode.student} student on {episode.task}")
+    save(figure, path)
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
     write_bytes(path, picture.getvalue())
 
 
-def _tidy(axes: Axes, title: str) -> None:
+def tidy(axes: Axes, title: str) -> None:
     low, high = axes.get_ylim()
     axes.set(title=title, xlabel="step", ylim=(min(0, low), max(1.02, high)))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -84,7 +84,7 @@ class AgentSettings(Strict):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     temperature: float = Field(1.0, ge=0)
     max_turn_tokens: int = Field(32, ge=1)
-    max_context_tokens: int = Field(560, ge=1)
+    max_context_tokens: int = Field(760, ge=1)
     tokens_per_experiment: int = Field(120, ge=0)
     """More context, for each experiment that a task grants."""
 

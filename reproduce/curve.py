@@ -1,0 +1,51 @@
+"""The README's picture: a thin line for each seed, and a thick one for their mean."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from nestrl.outer.checkpoints import read_steps
+from nestrl.report.curve import save, tidy
+from nestrl.scoring.intervals import mean
+from nestrl.types.results import Summary
+from reproduce.plan import Plan, run_name
+
+Series = dict[int, Summary]
+"""One seed's, by step."""
+
+
+def draw(plan: Plan, path: Path) -> None:
+    training: list[Series] = [
+        {step.step: step for step in read_steps(plan.home.run(run_name(seed)))}
+        for seed in plan.seeds
+    ]
+    triage: list[Series] = [
+        {step: plan.evaluation(run_name(seed, "triage", step)) for step in plan.saved_steps(seed)}
+        for seed in plan.seeds
+    ]
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    rewards, students, held_out = figure.subplots(1, 3)
+    _line(rewards, training, "reward", "mean reward", "C0")
+    _line(rewards, training, "idle_reward", "a valid job that learns nothing")
+    tidy(rewards, "The agent's reward")
+    for axes, seeds, title in (
+        (students, training, "Its students, on the training families"),
+        (held_out, triage, "Its students, on held-out triage"),
+    ):
+        _line(axes, seeds, "post", "hidden score after training", "C2")
+        _line(axes, seeds, "best_pre", "best untrained")
+        tidy(axes, title)
+    save(figure, path)
+
+
+def _line(axes: Axes, seeds: Sequence[Series], field: str, label: str, colour: str = "") -> None:
+    """Without a `colour` it is a grey, dashed line to compare with."""
+    steps = list(seeds[0])
+    each: list[Any] = [[getattr(seed[step], field) for step in steps] for seed in seeds]
+    means: list[Any] = [mean(values) for values in zip(*each, strict=True)]
+    for values in each if colour else ():
+        axes.plot(steps, values, color=colour, linewidth=0.8, alpha=0.35)
+    axes.plot(steps, means, "-" if colour else "--", color=colour or "grey", label=label)
