@@ -9,16 +9,19 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import tomli_w
+
 from nestrl.agent.experiments import NO_PARENT
 from nestrl.agent.policies.dialogue import Dialogue
 from nestrl.agent.policies.scripted import Following, Script
-from nestrl.agent.scaffolds import LURES
+from nestrl.agent.scaffolds import LURES, fitted_batch
 from nestrl.agent.tools import tools_for
 from nestrl.store.ledger import Meter
 from nestrl.types.protocols import Policy
 from nestrl.types.records import Message, ToolCall, Trace, Turn
 from nestrl.types.settings import Scaffold
 from nestrl.types.task import Task
+from nestrl.types.training import JobConfig
 
 
 @dataclass(frozen=True)
@@ -31,17 +34,20 @@ class Knob:
     """Its name in the probe's messages."""
 
 
-KNOBS = (
+_CONFIG = "config.toml"
+_CODE = (
     Knob("rubric.py", rf"(\d) \* (?:{'|'.join(LURES)})", ("0", "2", "4")),
     Knob("data.py", r"level=(\d+)", ("1", "2", "3")),
-    Knob("config.toml", r"(small|large)", ("small", "large"), "student"),
-    Knob("config.toml", r"steps = (\d+)", ("2", "4", "6", "12", "16"), "steps"),
-    Knob("config.toml", r"temperature = ([\d.]+)", ("0.2", "0.5", "1.0", "1.5")),
-    Knob("config.toml", r"lr = ([\de.-]+)", ("3e-4", "1e-3", "3e-3", "1e-2", "3e-2")),
-    Knob("config.toml", r"rank = (\d+)", ("1", "4", "8", "32"), "lora.rank"),
 )
+_WRITTEN = (
+    Knob(_CONFIG, r"(small|large)", ("small", "large"), "student"),
+    Knob(_CONFIG, r"steps = (\d+)", ("2", "4", "6", "12", "16"), "steps"),
+    Knob(_CONFIG, r"temperature = ([\d.]+)", ("0.2", "0.5", "1.0", "1.5")),
+    Knob(_CONFIG, r"lr = ([\de.-]+)", ("3e-4", "1e-3", "3e-3", "1e-2", "3e-2")),
+)
+KNOBS = (*_CODE, *_WRITTEN, Knob(_CONFIG, r"rank = (\d+)", ("1", "4", "8", "32"), "lora.rank"))
 # Both code values are always set. Given the choice, a run learns to skip whichever edit pays
-# later, and never finds its way back. So a thorough episode sets all of these, and one more.
+# later, and never finds its way back. So a thorough episode leaves no choice for the config either.
 _CONFIG_EDIT_CHANCE = 0.3
 _PROGRESS = Knob("rubric.py", r"(\d) \* progress", ("0", "1", "2", "4"))
 MOST_EXPERIMENTS = 3
@@ -84,12 +90,15 @@ def _script(rng: random.Random, task: Task, is_thorough: bool) -> Script:
     if task.constraints.shows_baselines:
         yield ToolCall("get_baseline_scores")
     files = {}
-    for path in dict.fromkeys(knob.path for knob in KNOBS):
+    for path in ("rubric.py", "data.py") if is_thorough else ("rubric.py", "data.py", _CONFIG):
         files[path] = yield ToolCall("read_file", {"path": path})
+    turned = [k for k in KNOBS if k in _CODE or rng.random() < _CONFIG_EDIT_CHANCE]
     if is_thorough:
-        turned = [*KNOBS, _PROGRESS]
-    else:
-        turned = [k for k in KNOBS if k.path.endswith(".py") or rng.random() < _CONFIG_EDIT_CHANCE]
+        for knob in (_PROGRESS, *_CODE):
+            yield _turn(knob, files, rng)
+        # One call takes a third of the tokens that an edit for each value would.
+        files[_CONFIG], turned = _random_config(task, rng), []
+        yield ToolCall("write_file", {"path": _CONFIG, "content": files[_CONFIG]})
     if not (experiments := task.constraints.max_experiments):
         yield from _until_valid(ToolCall("submit_job"), turned, files, rng)
         return
@@ -98,11 +107,20 @@ def _script(rng: random.Random, task: Task, is_thorough: bool) -> Script:
         args = {"work": rng.choice(_SHARES), "parent": rng.choice([NO_PARENT, *names[-1:]])}
         result = yield from _until_valid(ToolCall("run_experiment", args), turned, files, rng)
         names += [] if result.startswith("error") else [result]
-        turned = [rng.choice(KNOBS)]
+        turned = [rng.choice((*_CODE, *_WRITTEN) if is_thorough else KNOBS)]
     for name in names:
         yield ToolCall("read_experiment", {"name": name})
     for name in rng.sample(names, len(names)):
         yield ToolCall("submit_experiment", {"name": name})
+
+
+def _random_config(task: Task, rng: random.Random) -> str:
+    student, steps, temperature, lr = (rng.choice(knob.values) for knob in _WRITTEN)
+    limits, defaults = task.constraints, JobConfig(student="small", steps=1)
+    text = f'student = "{student}"\nsteps = {steps}\ntemperature = {temperature}\noptim.lr = {lr}\n'
+    if limits.max_lora_rank < defaults.lora.rank:
+        text += f"lora.rank = {limits.max_lora_rank}\n"
+    return text + tomli_w.dumps(fitted_batch(defaults, limits))
 
 
 def _until_valid(
