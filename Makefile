@@ -7,12 +7,16 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 # pip compiles nothing here, so without a cache each process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test bench
+.PHONY: install demo reproduce test bench
 
 install: .venv/.installed
 
 demo: .venv/.installed
 	$(BIN)/nestrl demo
+
+SEEDS ?= 1
+reproduce: .venv/.installed
+	$(BIN)/python -m reproduce --seeds $(SEEDS) $(ARGS)
 
 test: .venv/.installed
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from reproduce import stages
 from reproduce.figures import figures
 from reproduce.plan import Plan
 
+PROFILE = Path(__file__).with_name("nano.toml")
 STAGES = {
     stage.__name__: stage
     for stage in (
@@ -39,8 +40,7 @@ def main() -> None:
         parser.error("--seeds must be 1 or more")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        profile = Path(__file__).with_name("nano.toml")
-        settings = nestrl.load_settings(profile, parse_assignments(args.set))
+        settings = nestrl.load_settings(PROFILE, parse_assignments(args.set))
         plan = Plan(Home(args.home), settings, range(args.seeds))
         for name, stage in STAGES.items():
             with ConsoleProgress() as progress:

@@ -224,3 +224,14 @@ def test_the_api_works_inside_a_running_event_loop(served_home, quick):
         return nestrl.baselines("triage", settings=quick, home=served_home)
 
     assert asyncio.run(notebook_cell())["triage"].keys() == {"small", "large"}
+
+
+def test_a_task_can_withhold_the_baselines(api_episode):
+    changes = {"tasks.constraints.shows_baselines": False, "reward.uplift_share": 0}
+    read = "read_file", {"path": "INSTRUCTIONS.md"}
+    script = [tool_reply(("get_baseline_scores", {}), read), text_reply("no")]
+    result = api_episode(script, **changes, **{"episode.max_nudges": 0})
+    lines = read_lines(result.run_dir / "trajectory.jsonl")
+    refusal, guide = (line["content"] for line in lines if line["role"] == "tool")
+    assert refusal == "error: no tool get_baseline_scores"
+    assert "Your score is 0%" in guide and "100% its final score" in guide

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import shutil
 from collections import Counter
 
@@ -15,6 +16,7 @@ from nestrl.outer import checkpoints, warm_start
 from nestrl.outer.curriculum import task_at, training_tasks
 from nestrl.outer.pacing import Pacing
 from nestrl.report.progress import Silent
+from nestrl.rollouts.tokenizer import load_tokenizer
 from nestrl.store.files import read_lines
 from nestrl.store.home import Home, exclusive
 from nestrl.store.models import SHIPPED
@@ -70,6 +72,25 @@ def test_a_warm_start_is_made_for_another_agent_from_random_edits(served_home, q
         adapter = asyncio.run(warm_start.warm_started(lab))
     assert len({tuple(trace.tokens) for trace in shown}) == 6
     assert all(b.abs().max() > 0 for _, b in adapter.pairs.values())
+
+
+def test_a_thorough_lesson_writes_a_whole_config_that_the_probe_can_pass(
+    smollm, served_home, quick
+):
+    changes = {
+        "warm_start": {"thorough_steps": 1, "episodes_per_task": 8},
+        "tasks.constraints": {"max_batch_size": 16, "max_lora_rank": 4, "shows_baselines": False},
+    }
+    settings = nestrl.load_settings(quick, changes)
+    with open_lab(Home(served_home), settings, "warm", Silent()) as lab:
+        shown = asyncio.run(warm_start._demonstrations(lab, 0))
+    texts = [load_tokenizer(smollm).decode(trace.tokens) for trace in shown]
+    assert all(text.count("write_file(") == 1 and "get_baseline" not in text for text in texts)
+    assert not any("failed" in text and "batch_size:" in text for text in texts)
+    assert not any("lora.rank:" in text for text in texts)
+    assert len({re.search(r"optim.lr = ([\de-]+)", text)[1] for text in texts}) > 2
+    home = Home(served_home)
+    assert warm_start._recipe(home, settings).items() >= {"thorough_steps": 1}.items()
 
 
 @pytest.fixture(scope="module")
@@ -143,3 +164,17 @@ def test_the_local_agent_writes_its_calls_as_tokens(smollm, served_home, quick):
     turns = [t for t in read_lines(result.run_dir / "trajectory.jsonl") if t["role"] == "assistant"]
     assert "submit_job" in [call["name"] for turn in turns for call in turn["calls"]]
     assert sum(len(turn["logprobs"]) for turn in turns) == result.completion_tokens > 20
+
+
+def test_the_shipped_agent_trains_good_students(smollm, served_home, quick):
+    # It brings its own base model, whatever the profile's agent is.
+    settings = nestrl.load_settings(quick, {"agent.temperature": 0, "agent.model": "no/such"})
+    result = nestrl.episode("room_booking", agent="trained", settings=settings, home=served_home)
+    assert result.attempts == 1 and result.post > result.best_pre + 0.3
+
+
+def test_a_run_of_the_same_name_comes_before_the_shipped_agent(trained, tmp_path):
+    home = Home(tmp_path)
+    assert checkpoints.find_adapter(home, "trained") == SHIPPED / "agent-trained"
+    run = shutil.copytree(trained[0].run_dir, home.run("trained"))
+    assert checkpoints.find_adapter(home, "trained").is_relative_to(run)

@@ -44,7 +44,7 @@ def episode(
     home: Folder = "runs",
     progress: Progress | None = None,
 ) -> EpisodeResult:
-    """One try at a task, by `agent` (recipe, local, a run or an adapter) or by an API `model`."""
+    """One try at a task, by `agent` (recipe, trained, a run and so on) or by an API `model`."""
     settings = settings or load_settings()
     found = find_task(task, settings.tasks)
 

@@ -50,6 +50,7 @@ def instructions(task: Task, settings: Settings, salt: str) -> str:
         specs=family.specs,
         max_turns=family.max_turns(task.level),
         max_attempts=settings.episode.max_attempts,
+        uplift_percent=round(100 * settings.reward.uplift_share),
         max_prompt=max_prompt_characters(family),
         students=[(size, getattr(settings.students, size)) for size in task.constraints.students],
         guide=family.guide if isinstance(family, OutsideFamily) else "",

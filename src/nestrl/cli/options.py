@@ -28,7 +28,7 @@ TaskNames = Annotated[
 ]
 AgentName = Annotated[
     str | None,
-    Option("--agent", help="recipe, explorer, local, RUN[@STEP], a folder or a Hub name."),
+    Option("--agent", help="recipe, explorer, local, trained, RUN[@STEP], a folder or a Hub name."),
 ]
 ModelName = Annotated[str | None, Option("--model", help="A model on OpenRouter or --base-url.")]
 BaseUrl = Annotated[str | None, Option("--base-url", help="Any OpenAI-compatible endpoint.")]

@@ -39,7 +39,9 @@ async def open_agent(
 ) -> AsyncIterator[Agent]:
     """Each kind imports its own heavy library, so that the others start quickly."""
     if (agent is None) == (model is None):
-        raise UserError("give one of --agent (recipe, local, a run or an export) and --model")
+        raise UserError(
+            "give one of --agent (recipe, local, trained, a run or an export) and --model"
+        )
     if model is not None:
         from nestrl.agent.policies.api import Endpoint
 
@@ -76,11 +78,13 @@ async def _local_agent(lab: Lab, name: str) -> Agent:
 def _agent_weights(lab: Lab, name: str) -> Weights:
     """An export or a Hub name brings its own base model. A checkpoint runs on `agent.model`."""
     folder = Path(name).expanduser()
-    is_checkpoint = has_adapter(folder) and not (folder / RECORD).is_file()
-    weights = None if is_checkpoint else find_weights(name)
+    weights = None if has_adapter(folder) else find_weights(name)
     if weights is None:
         folder = find_adapter(lab.home, name)
-        weights = Weights(folder, lab.settings.agent.model, folder)
+        is_export = (folder / RECORD).is_file()
+        weights = (
+            Weights.at(folder) if is_export else Weights(folder, lab.settings.agent.model, folder)
+        )
     if weights.is_student:
         raise UserError(f"--agent {name}: this is a student; use it with `nestrl predict`")
     return weights

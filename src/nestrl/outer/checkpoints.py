@@ -8,6 +8,7 @@ from typing import Any
 from nestrl.store.files import append_line, flush, new_folder, write_text
 from nestrl.store.formats import Damaged, as_record, read_stored, read_stored_lines
 from nestrl.store.home import Home, read_manifest, write_manifest
+from nestrl.store.models import SHIPPED
 from nestrl.store.profiles import flattened, load_settings
 from nestrl.store.scratch import discard
 from nestrl.types.errors import UserError
@@ -178,7 +179,7 @@ def has_adapter(folder: Path) -> bool:
 
 
 def find_adapter(home: Home, name: str) -> Path:
-    """From `RUN`, `RUN@STEP` or an adapter's folder."""
+    """From `RUN`, `RUN@STEP`, an adapter's folder, or `trained` if no run has that name."""
     folder = _find_folder(home, name)
     if (folder / TINKER_STATE).is_file() and not has_adapter(folder):
         raise UserError(
@@ -193,6 +194,8 @@ def _find_folder(home: Home, name: str) -> Path:
         return Path(name).expanduser()
     run, _, step = name.partition("@")
     saved = checkpoints(home.root / run) or checkpoints(Path(run).expanduser())
+    if not saved and name == "trained":
+        return SHIPPED / "agent-trained"
     if not saved:
         raise UserError(f"no run or adapter {run!r} in {home.root} or here; check it and --home")
     if step and not (step.isdecimal() and int(step) in saved):
