@@ -78,7 +78,7 @@ def test_a_thorough_lesson_writes_a_whole_config_that_the_probe_can_pass(
     smollm, served_home, quick
 ):
     changes = {
-        "warm_start": {"thorough_steps": 1, "episodes_per_task": 8},
+        "warm_start": {"rewrite_steps": 1, "episodes_per_task": 8},
         "tasks.constraints": {"max_batch_size": 16, "max_lora_rank": 4, "shows_baselines": False},
     }
     settings = nestrl.load_settings(quick, changes)
@@ -90,7 +90,7 @@ def test_a_thorough_lesson_writes_a_whole_config_that_the_probe_can_pass(
     assert not any("lora.rank:" in text for text in texts)
     assert len({re.search(r"optim.lr = ([\de-]+)", text)[1] for text in texts}) > 2
     home = Home(served_home)
-    assert warm_start._recipe(home, settings).items() >= {"thorough_steps": 1}.items()
+    assert warm_start._recipe(home, settings).items() >= {"rewrite_steps": 1}.items()
 
 
 @pytest.fixture(scope="module")

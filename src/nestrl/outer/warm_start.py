@@ -62,8 +62,8 @@ async def make_warm_start(lab: Lab, out: Path) -> None:
     if _shows_experiments(settings):
         adapter = await made_without("tasks.constraints.max_experiments")
         steps = plan.experiment_steps
-    elif _is_thorough(plan):
-        adapter, steps = await made_without("warm_start.thorough_steps"), plan.thorough_steps
+    elif _shows_rewrites(plan):
+        adapter, steps = await made_without("warm_start.rewrite_steps"), plan.rewrite_steps
     else:
         adapter = Adapter.new(model.shapes, settings.outer.lora, plan.seed, model.device)
         steps = plan.steps
@@ -109,7 +109,7 @@ def report_loss(lab: Lab, step: int, loss: float) -> None:
 async def _demonstrations(lab: Lab, step: int) -> list[Trace]:
     """Real episodes up to the submission, which is never trained or scored."""
     plan = lab.settings.warm_start
-    author = Demonstrator(lab.settings.agent.model, f"{plan.seed} {step}", _is_thorough(plan))
+    author = Demonstrator(lab.settings.agent.model, f"{plan.seed} {step}", _shows_rewrites(plan))
     tasks = open_tasks(lab.settings)
     first = step * plan.tasks_per_step
     with folder_beside(lab.home.root / "demonstrations") as scratch:
@@ -126,8 +126,8 @@ def _shows_experiments(settings: Settings) -> bool:
     return bool(settings.tasks.constraints.max_experiments) and not settings.warm_start.imitate
 
 
-def _is_thorough(plan: WarmStartSettings) -> bool:
-    return bool(plan.thorough_steps) and not plan.imitate
+def _shows_rewrites(plan: WarmStartSettings) -> bool:
+    return bool(plan.rewrite_steps) and not plan.imitate
 
 
 def _recipe(home: Home, settings: Settings) -> dict[str, Any]:
@@ -138,10 +138,10 @@ def _recipe(home: Home, settings: Settings) -> dict[str, Any]:
         "model": settings.agent.model,
         "lora": settings.outer.lora.model_dump(),
         "families": sorted({task.family for task in open_tasks(settings)}),
-        **plan.model_dump(exclude={"thorough_steps", "experiment_steps", "imitate", "min_reward"}),
+        **plan.model_dump(exclude={"rewrite_steps", "experiment_steps", "imitate", "min_reward"}),
     }
-    if _is_thorough(plan):
-        recipe["thorough_steps"] = plan.thorough_steps
+    if _shows_rewrites(plan):
+        recipe["rewrite_steps"] = plan.rewrite_steps
     if not settings.tasks.constraints.shows_baselines:
         recipe["shows_baselines"] = False
     if plan.imitate:

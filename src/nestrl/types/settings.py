@@ -84,7 +84,7 @@ class AgentSettings(Strict):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     temperature: float = Field(1.0, ge=0)
     max_turn_tokens: int = Field(64, ge=1)
-    max_context_tokens: int = Field(560, ge=1)
+    max_context_tokens: int = Field(760, ge=1)
     tokens_per_experiment: int = Field(120, ge=0)
     """More context, for each experiment that a task grants."""
 
@@ -95,9 +95,9 @@ class WarmStartSettings(Strict):
     episodes_per_task: int = Field(4, ge=1)
     lr: float = Field(2e-3, gt=0)
     seed: int = Field(0, ge=0, lt=2**31)
-    thorough_steps: int = Field(0, ge=0)
-    """So many more steps show episodes that write a whole config. Given a long run, such an agent
-    learns to choose the config too."""
+    rewrite_steps: int = Field(0, ge=0)
+    """So many more steps show episodes that write the config anew, where the others edit it.
+    In a long run, such an agent learns to mend the config too."""
     experiment_steps: int = Field(40, ge=1)
     """Where tasks grant experiments, so many more steps show how to run them."""
     imitate: tuple[str, ...] = ()
