@@ -7,6 +7,7 @@ import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -21,8 +22,9 @@ from nestrl.jobs.queue import MAX_TRIES, Lease, Queue
 from nestrl.jobs.worker import Worker
 from nestrl.store.home import Home
 from nestrl.tasks.catalog import find_task
-from nestrl.types.job import Job, JobResult
+from nestrl.types.job import CurvePoint, Job, JobResult, Stage, Trained
 from nestrl.types.settings import TaskSettings
+from nestrl.types.training import JobConfig
 
 TASK = find_task("triage", TaskSettings())
 DONE, FAULT = JobResult(status="done"), JobResult(status="fault", cause="no disk")
@@ -85,6 +87,26 @@ def test_a_worker_tells_a_fault_from_a_score(tmp_path):
     Worker(home, "w", ThisMachine(nestrl.load_settings())).serve(once=True, on_done=lambda *_: None)
     assert 0 <= queue.result(job().id).scores["hidden"] < 0.5
     assert (queue.result(broken.id).status, queue.result(broken.id).scores) == ("fault", {})
+
+
+@pytest.mark.parametrize("steps_made", [5, 2])
+def test_a_job_that_is_being_scored_shows_all_its_steps(tmp_path, steps_made):
+    home, stage = Home(tmp_path), Stage(config=JobConfig(student="small", steps=5))
+    queue, shown = Queue(home.queue), []
+    queue.submit(fast := Job(task=TASK, model="nano-small", splits={}, stages=(stage,)))
+
+    def train(job, out, on_step):
+        for step in range(1, steps_made + 1):
+            on_step(CurvePoint(step=step, reward=0, groups_with_signal=0))
+        return Trained(adapter=out, curve=(), work=0)
+
+    @contextmanager
+    def serving(job, adapter):
+        shown.append(queue.progress(fast.id))
+        yield
+
+    Worker(home, "w", SimpleNamespace(train=train, serving=serving)).serve(True, lambda *_: None)
+    assert (shown, queue.result(fast.id).status) == ([5], "done")
 
 
 def test_the_job_of_a_killed_worker_runs_again(tmp_path):

@@ -115,7 +115,7 @@ class Queue:
         return self._done.stat().st_mtime_ns
 
     def progress(self, job_id: str) -> int | None:
-        """The training steps done, if the job is running."""
+        """The training steps done, if the job is running. All count once it is being scored."""
         return self._state(job_id).step if self._is_running(job_id) else None
 
     def counts(self, wanted: Wanted = any_job) -> tuple[int, int]:

@@ -101,6 +101,8 @@ class Worker:
         if job.parent:
             job = job.model_copy(update={"parent": self._home.root / job.parent})
         trained = self._machine.train(job, self._home.adapters / lease.job_id, on_step)
+        # All of them, so that a watcher sees the end even if the allowance brought it early.
+        self._queue.renew(lease, sum(stage.config.steps for stage in job.stages))
         # A path within the home still holds when the home is moved.
         return trained.model_copy(update={"adapter": trained.adapter.relative_to(self._home.root)})
 
