@@ -18,7 +18,7 @@ from nestrl.jobs.probe import probe
 from nestrl.outer.curriculum import training_tasks
 from nestrl.scoring.baselines import baseline_key
 from nestrl.tasks.catalog import find_task
-from nestrl.tasks.families import find_family
+from nestrl.tasks.families import family_name, find_family
 from nestrl.tasks.outside import catalog, family, gym
 from nestrl.tasks.splits import are_among, split_problems, without_overlap
 from nestrl.types.errors import UserError
@@ -131,6 +131,7 @@ def test_a_generator_that_is_held_out_is_refused_under_any_options():
     held = {"outer.hold_out": ["reasoning_gym:chain_sum"], "outer.tasks": [written(SUMS)]}
     with pytest.raises(UserError, match="reasoning_gym:chain_sum is held out"):
         training_tasks(nestrl.load_settings(overrides=held))
+    assert family_name(find_task(written(SUMS), SMALL).family) == "reasoning_gym:chain_sum"
 
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):

@@ -15,11 +15,13 @@ from nestrl.jobs.client import JobClient
 from nestrl.jobs.probe import probe
 from nestrl.nano.demonstrations import demonstrate
 from nestrl.nano.knowledge import unseen_notice
+from nestrl.outer.trajectories import saved_lessons
 from nestrl.store.home import Home
 from nestrl.tasks.catalog import find_task
 from nestrl.tasks.families import find_family
 from nestrl.tasks.own_family import TEMPLATE
 from nestrl.types.settings import SandboxSettings, Students, TaskSettings
+from stored_formats import copy_of_home
 from tutorials import ROOT, commands, run
 
 SOURCE = TEMPLATE.read_text()
@@ -102,6 +104,17 @@ def test_a_task_file_finds_the_family_beside_it():
     Path("mine/easy.toml").write_text('family = "barter.py"\nlevel = 2\n')
     task = find_task("mine/easy.toml", TaskSettings())
     assert (task.name, task.level, task.family) == ("easy", 2, direct.family)
+
+
+def test_its_episodes_are_not_imitated_while_it_is_held_out():
+    home = copy_of_home()
+    path = home.root / "episode/manifest.json"
+    task = written().model_dump(mode="json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"task": task}))
+    written(SOURCE.replace("no deal", "no dice"))
+    held = {"outer.hold_out": ["barter.py"], "warm_start.imitate": ["episode"]}
+    with pytest.raises(nestrl.UserError, match="1 are of a held-out family"):
+        saved_lessons(home, nestrl.load_settings(overrides=held))
 
 
 def test_an_entry_point_names_a_family_in_any_process(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from nestrl.agent.tools import tools_for
 from nestrl.outer.curriculum import held_out
 from nestrl.outer.saved import TRAJECTORY, SavedEpisode, find_folder
 from nestrl.store.home import Home
+from nestrl.tasks.families import family_name
 from nestrl.types.errors import UserError
 from nestrl.types.records import Message, ToolCall, Trace, Turn
 from nestrl.types.settings import Settings
@@ -46,7 +47,7 @@ def _lesson(folder: Path, settings: Settings) -> Trace:
         raise _Unfit("never ended")
     saved, least = SavedEpisode.at(folder), settings.warm_start.min_reward
     task, reward = saved.manifest.task, saved.result.reward
-    if task.family in held_out(settings):
+    if family_name(task.family) in held_out(settings):
         raise _Unfit("are of a held-out family")
     if reward is None or reward < least:
         raise _Unfit(f"earned less than --min-reward {least:g}")
