@@ -16,9 +16,11 @@ from nestrl.engine.model import load_model
 from nestrl.rollouts.prompt_format import PromptFormat, answer_call
 from nestrl.store import exports
 from nestrl.store.files import read_lines, write_json
+from nestrl.tasks.catalog import find_task
 from nestrl.tasks.rows import rows_family
 from nestrl.tuning.use.card import as_text
 from nestrl.tuning.use.export import export
+from nestrl.tuning.use.folder import agent_format
 from nestrl.tuning.use.predict import predict
 from nestrl.types.records import Exchange, Problem, ToolCall, ToolSpec, Transcript
 from nestrl.types.task import Rows
@@ -213,3 +215,11 @@ def test_an_agent_exports_and_plays_from_a_folder_or_the_hub(
         first_turn(export(labelled.run_dir, rows=0).out)
     with pytest.raises(nestrl.UserError, match="not a student"):
         predict(merged.out, "a")
+
+
+def test_an_agents_format_has_the_tools_that_it_was_trained_with():
+    limits = {"max_experiments": 2, "shows_baselines": False}
+    settings = nestrl.load_settings(overrides={"tasks.constraints": limits})
+    form = agent_format("nano-small", settings, find_task("calc_chain", settings.tasks))
+    names = {tool.name for tool in form.tools}
+    assert "run_experiment" in names and "get_baseline_scores" not in names

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nestrl.agent.instructions import opening
-from nestrl.agent.tools import TOOLS
+from nestrl.agent.tools import tools_for
 from nestrl.rollouts.prompt_format import PromptFormat, answer_call
 from nestrl.rollouts.syntax import syntax_for
 from nestrl.rollouts.tokenizer import load_tokenizer
@@ -97,9 +97,10 @@ def _copy(source: Path, patterns: Sequence[str], folder: Path) -> None:
 
 
 def agent_format(model: str, settings: Settings, task: Task) -> PromptFormat:
-    system, syntax = opening(task)[0], syntax_for(load_tokenizer(model), TOOLS)
+    system, tools = opening(task)[0], tools_for(task)
+    syntax = syntax_for(load_tokenizer(model), tools)
     limits = settings.episode.max_turns, settings.agent.max_turn_tokens
-    return PromptFormat(((system.role, system.content),), TOOLS, syntax, *limits)
+    return PromptFormat(((system.role, system.content),), tools, syntax, *limits)
 
 
 def portable_format(
