@@ -1,5 +1,7 @@
 """Under a memory cap the engine gives the same results, and without memory it says so."""
 
+import threading
+
 import pytest
 import torch
 
@@ -123,6 +125,17 @@ def test_a_job_that_the_allocator_refuses_has_failed(tmp_path, monkeypatch):
     monkeypatch.setattr(Decoder, "run", lambda *_: torch.empty(1 << 60))
     result = ended(Home(tmp_path))
     assert (result.status, result.cause[:13]) == ("job_failed", "out of memory")
+
+
+def test_a_job_that_finds_no_card_leaves_no_sandbox(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    (job,) = submit(Home(tmp_path), 1)
+    before, machine = set(threading.enumerate()), ThisMachine(nestrl.load_settings())
+    with pytest.raises(nestrl.UserError, match="no CUDA device"):
+        machine.train(job.model_copy(update={"device": "cuda"}), tmp_path / "adapter", print)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(5)
+        assert not thread.is_alive()
 
 
 def test_the_agents_sampler_says_what_to_do_on_a_full_card(qwen, monkeypatch):

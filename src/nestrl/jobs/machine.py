@@ -52,7 +52,7 @@ class ThisMachine:
         workspace = SandboxedWorkspace(
             job.files, job.sandbox, job.task.packages, seed=job.seed, user=user_code(job.task)
         )
-        with self._embedded(job), workspace as env:
+        with workspace as env, self._embedded(job):
             return EmbeddedTrainer(on_step).train(job, env, out)
 
     @contextmanager
