@@ -1,11 +1,13 @@
 """The pool, against a loopback Runpod whose pods train real nano students behind a real sshd."""
 
+import io
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+import tarfile
 import time
 from collections import Counter
 from contextlib import contextmanager
@@ -16,6 +18,7 @@ import pytest
 
 import nestrl
 from nestrl.compute.remote.wire import Wire
+from nestrl.compute.runpod import ssh
 from nestrl.compute.runpod.accounts import Account, PodRecord, name_prefix, read_records
 from nestrl.compute.runpod.pool import Pool
 from nestrl.jobs.queue import Queue, any_job
@@ -137,6 +140,12 @@ def test_a_pod_gives_the_local_result_and_learns_no_secret(home, tmp_path, monke
     here = nestrl.episode("persona_lookup", agent="recipe", settings=settings, home=local.root)
     assert there.outcome == "trained"
     assert (there.pre, there.post, there.curve) == (here.pre, here.post, here.curve)
+
+
+def test_a_pod_is_sent_the_students_weights_and_no_agents():
+    with tarfile.open(fileobj=io.BytesIO(ssh._archive())) as archive:
+        weights = {Path(name).parent.name for name in archive.getnames() if ".safetensors" in name}
+    assert weights == {"nano-small", "nano-large"}
 
 
 def test_a_job_error_on_a_pod_is_the_jobs_and_an_idle_pod_is_ended(home):

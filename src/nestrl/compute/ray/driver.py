@@ -6,16 +6,15 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants, services, worker
 
+from nestrl.compute.remote import NOT_SENT, PACKAGE
 from nestrl.types.errors import Fault, UserError
 from nestrl.types.settings import Settings
 
-_PACKAGE = Path(__file__).parents[2]
 _SHARE_OF_A_GPU = 0.25
 """Four Qwen3-1.7B jobs are meant to fit 24 GB."""
 _CONNECT_SECONDS = 5
@@ -58,10 +57,7 @@ def joined(address: str) -> Iterator[None]:
     try:
         ray.init(
             address,
-            runtime_env={
-                "py_modules": [str(_PACKAGE)],
-                "excludes": ["__pycache__", "agent-warm-start"],
-            },
+            runtime_env={"py_modules": [str(PACKAGE)], "excludes": list(NOT_SENT)},
             log_to_driver=False,
             logging_level=logging.ERROR,
         )

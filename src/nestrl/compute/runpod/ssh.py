@@ -12,12 +12,12 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from nestrl.compute.remote import NOT_SENT, PACKAGE
 from nestrl.compute.remote.wire import Wire
 from nestrl.compute.runpod.api import Address
 from nestrl.types.errors import Fault, UserError
 from nestrl.types.runpod import RunpodSettings
 
-_PACKAGE = Path(__file__).parents[2]
 _OPTIONS = (
     "BatchMode=yes",
     "IdentitiesOnly=yes",
@@ -104,11 +104,11 @@ class Session:
 @functools.cache
 def _archive() -> bytes:
     def wanted(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        return None if Path(member.name).name in ("__pycache__", "agent-warm-start") else member
+        return None if any(map(Path(member.name).match, NOT_SENT)) else member
 
     data = io.BytesIO()
     with tarfile.open(fileobj=data, mode="w", dereference=True) as archive:
-        archive.add(_PACKAGE, "nestrl", filter=wanted)
+        archive.add(PACKAGE, "nestrl", filter=wanted)
     return data.getvalue()
 
 
