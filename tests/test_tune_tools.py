@@ -1,9 +1,11 @@
+import asyncio
 import json
 import random
 import threading
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,10 +13,12 @@ import nestrl
 from chat_server import ChatServer, tool_reply
 from nestrl.sandbox.workspace import SandboxedWorkspace
 from nestrl.store.files import read_lines
+from nestrl.store.ledger import Ledger
 from nestrl.tasks.rows import rows_family
 from nestrl.tasks.user.process import UserProcess
 from nestrl.tasks.user.tools import UserTools
 from nestrl.tuning.data.examples import read_examples
+from nestrl.tuning.solutions import teacher
 from nestrl.tuning.solutions.search import search
 from nestrl.tuning.solutions.written import read_written
 from nestrl.types.errors import JobError
@@ -119,6 +123,25 @@ def test_only_the_teachers_right_rollouts_are_imitated(crm, served_home, quick):
     assert {row["answer"] for row in shown} == {"gold_desk"}
     assert f"the teacher solved {len(shown)} of 29 training rows, with plan" in result.notes
     assert (result.outcome, result.cost_usd) == ("trained", pytest.approx(0.2))
+
+
+def test_the_teachers_progress_counts_the_rows_that_have_ended(monkeypatch):
+    async def last_row_first(policy, family, problem):
+        for _ in range(3 - int(problem.prompt)):
+            await asyncio.sleep(0)
+
+    monkeypatch.setattr(teacher, "_solve", last_row_first)
+    shown, problems = [], [Problem(prompt=str(n), answer="a") for n in range(3)]
+    lab = SimpleNamespace(
+        settings=nestrl.load_settings(),
+        run=Path("run"),
+        ledger=Ledger(Path("costs.jsonl"), "run"),
+        progress=SimpleNamespace(update=lambda label, done, total: shown.append(done)),
+    )
+    with ChatServer([]) as server:
+        family = SimpleNamespace(specs=())
+        asyncio.run(teacher.ask_teacher(lab, "big", server.url, family, problems))
+    assert shown == [1, 2, 3]
 
 
 def test_an_outage_is_a_fault_and_a_bad_argument_is_a_result(crm):

@@ -1,6 +1,7 @@
 """Solutions from a larger model, which is given the same tools. Only right ones are kept."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 
 from nestrl.agent.lab import Lab
@@ -24,14 +25,14 @@ async def ask_teacher(
     endpoint = Endpoint(model, base_url, lab.settings.api)
     meter = lab.ledger.meter(f"{lab.run.name}/teacher", None)
     solutions: dict[str, list[list[str]]] = {}
-    waiting = iter(enumerate(problems, 1))
+    waiting, ended = iter(problems), itertools.count(1)
 
     async def work() -> None:
-        for number, problem in waiting:
+        for problem in waiting:
             calls = await _solve(endpoint.policy((*family.specs, ANSWER), meter), family, problem)
             if calls is not None:
                 solutions[problem.prompt] = calls
-            lab.progress.update("asking the teacher", number, len(problems))
+            lab.progress.update("asking the teacher", next(ended), len(problems))
 
     workers = [asyncio.create_task(work()) for _ in range(_AT_ONCE)]
     try:
