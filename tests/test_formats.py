@@ -134,6 +134,24 @@ def test_a_damaged_file_is_named(home, file, read, value):
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("file", "field"),
+    [
+        ("tune/tune.json", "splits"),
+        ("tune/predictions.jsonl", "score"),
+        ("train/manifest.json", "level"),
+    ],
+)
+def test_export_names_a_file_that_lacks_a_field(home, file, field):
+    path = home.root / file
+    is_lines = path.suffix == ".jsonl"
+    stored = json.loads(path.read_text().splitlines()[0] if is_lines else path.read_text())
+    del stored.get("tasks", [stored])[0][field]
+    path.write_text(json.dumps(stored))
+    with pytest.raises(nestrl.UserError, match=f"{path.name}: damaged .{field}: missing"):
+        nestrl.export(path.parent, rows=int(is_lines), home=home.root)
+
+
 def test_a_field_that_this_release_lacks_says_to_upgrade(home):
     manifest = read_manifest(TRAIN)
     manifest["settings"]["outer"]["new"] = 1

@@ -35,7 +35,7 @@ def model_card(
     """`record` is what `export.json` holds."""
     stored = source.document("tune.json")
     fields = {name: stored[name] for name in TuneResult.model_fields if name in stored}
-    tune = TuneResult.model_validate(fields) if stored else None
+    tune = source.record("tune.json", fields, TuneResult) if stored else None
     is_agent, base = record["kind"] == "agent", hub_name(source.weights.model)
     if is_agent:
         measured, figures = _agent_figures(source)

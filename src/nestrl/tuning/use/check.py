@@ -17,13 +17,14 @@ from nestrl.engine.plain import PlainModel
 from nestrl.rollouts.prompt_format import PromptFormat
 from nestrl.scoring import evaluator
 from nestrl.store.exports import Weights
-from nestrl.store.formats import read_stored_lines
+from nestrl.store.formats import as_record, read_stored_lines
 from nestrl.store.models import model_folder
 from nestrl.tasks.rows import rows_family
 from nestrl.tasks.splits import split_problems
 from nestrl.tuning.use.source import Source
 from nestrl.types.protocols import Progress, Sampler
 from nestrl.types.records import Sampling
+from nestrl.types.results import ScoredRow
 from nestrl.types.task import Task
 
 _ROWS_AT_ONCE = 16
@@ -76,9 +77,12 @@ def check_student(
             progress.update(label, len(made), len(problems))
         return made
 
-    lines = read_stored_lines(source.run / "predictions.jsonl", "delete it")[:most]
+    path, cure = source.run / "predictions.jsonl", "delete it"
+    saved = [
+        as_record(line, path, ScoredRow, cure) for line in read_stored_lines(path, cure)[:most]
+    ]
     with closing(rows_family(task.rows)) if task.rows else nullcontext():
-        before: Tries = [(line["answer"], line["score"]) for line in lines]
+        before: Tries = [(row.answer, row.score) for row in saved]
         if len(before) != len(problems):
             before = tries(_ours(source.weights, device), source.weights.model, "scoring the run")
         return Check(before, tries(_plain(exported, device), exported.model, "scoring the export"))

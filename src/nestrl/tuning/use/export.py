@@ -103,7 +103,7 @@ def _tasks(source: Source, settings: Settings) -> list[Task]:
         return [task] if (task := source.task()) else []
     stored = source.document("manifest.json").get("tasks", ())
     core = (task for task in built_in_tasks(settings.tasks).values() if task.family in CORE)
-    return [*map(Task.model_validate, stored)] or [*core]
+    return [source.record("manifest.json", task, Task) for task in stored] or [*core]
 
 
 def _write_format(form: PromptFormat, is_student: bool, folder: Path) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nestrl.outer.checkpoints import checkpoints, find_adapter, has_adapter
 from nestrl.store.exports import RECORD, Weights, find_weights
-from nestrl.store.formats import as_record, read_stored
+from nestrl.store.formats import Record, as_record, read_stored
 from nestrl.store.home import Home
 from nestrl.types.errors import UserError
 from nestrl.types.task import Task
@@ -27,6 +27,11 @@ class Source:
         path = self.run and self.run / name
         return read_stored(path, _RESTORE) if path and path.is_file() else {}
 
+    def record(self, name: str, fields: Any, model: type[Record]) -> Record:
+        """From a part of the run's file `name`."""
+        assert self.run is not None
+        return as_record(fields, self.run / name, model, _RESTORE)
+
     def export_record(self) -> dict[str, Any]:
         path = self.weights.folder / RECORD
         return read_stored(path, "export it again") if path.is_file() else {}
@@ -36,7 +41,7 @@ class Source:
         if self.run is None:
             return None
         stored = self.document("manifest.json").get("task")
-        task = as_record(stored, self.run / "manifest.json", Task, _RESTORE)
+        task = self.record("manifest.json", stored, Task)
         # A tune holds its own rows, wherever it has been moved to.
         if task.rows and (self.run / "task/task.json").is_file():
             rows = task.rows.model_copy(update={"folder": self.run / "task"})
