@@ -1,13 +1,13 @@
 """Workers on a Ray cluster: one is asked for as each job waits, and Ray decides where and when."""
 
-import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Self
 
 from nestrl.compute.ray import driver
 from nestrl.compute.ray.relay import Node, Stream
+from nestrl.compute.remote.fleet import Fleet
 from nestrl.compute.remote.worker import RemoteWorker
 from nestrl.jobs.queue import Queue, Wanted, new_holder
 from nestrl.jobs.worker import OnDone
@@ -41,7 +41,7 @@ class RayWorker(RemoteWorker):
         return self._stream
 
 
-class Cluster:
+class Cluster(Fleet):
     """One thread asks for workers and lets them go. Each worker has another for its jobs."""
 
     def __init__(
@@ -52,16 +52,15 @@ class Cluster:
         wanted: Wanted,
         on_done: OnDone = lambda job_id, result: None,
     ) -> None:
+        super().__init__("ray", _POLL_SECONDS, say)
         self._address = driver.find_head(settings.ray.address)
         self._home, self._settings, self._config = home, settings, settings.ray
-        self._print, self._wanted, self._on_done = say, wanted, on_done
+        self._wanted, self._on_done = wanted, on_done
         self._queue = Queue(home.queue)
         self._workers: list[RayWorker] = []
         self._ending: list[RayWorker] = []
         self._avoided_until: dict[str, float] = {}
         self._failed_starts: list[str] = []
-        self._error: BaseException | None = None
-        self._closing = threading.Event()
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -75,33 +74,14 @@ class Cluster:
             nodes = len(driver.nodes_with(self._config.cpus, self._gpus))
             self._say(f"Ray at {self._address}: a job takes {self._needs}; nodes that fit: {nodes}")
             self._hopeful_at = time.monotonic()
-            thread = threading.Thread(target=self._run, name="ray", daemon=True)
-            thread.start()
-            stack.callback(thread.join)
+            self._thread.start()
+            stack.callback(self._thread.join)
             stack.callback(self._closing.set)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
-
-    def tend(self) -> None:
-        if self._error:
-            raise self._error
-
-    def _run(self) -> None:
-        try:
-            while not self._closing.is_set():
-                self._tick()
-                self._closing.wait(_POLL_SECONDS)
-        except BaseException as error:
-            self._error = error
-        finally:
-            for worker in list(self._workers):
-                self._end(worker)
-            # A call to Ray after the driver has left would start a cluster.
-            for worker in self._ending:
-                worker.join()
 
     def _tick(self) -> None:
         avoided = self._avoided()
@@ -169,7 +149,9 @@ class Cluster:
         self._workers.remove(worker)
         self._ending.append(worker)
 
-    def _say(self, text: str) -> None:
-        """A closed terminal or pipe must not stop the jobs. rich exits on one."""
-        with suppress(OSError, SystemExit):
-            self._print(text)
+    def _end_all(self) -> None:
+        for worker in list(self._workers):
+            self._end(worker)
+        # A call to Ray after the driver has left would start a cluster.
+        for worker in self._ending:
+            worker.join()

@@ -1,13 +1,12 @@
 """The warm pool: as many pods as there are jobs, within the limit and the budget."""
 
 import secrets
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Self
 
+from nestrl.compute.remote.fleet import Fleet
 from nestrl.compute.runpod import ssh
 from nestrl.compute.runpod.accounts import MAX_INTERVAL_SECONDS, Account, PodRecord, name_prefix
 from nestrl.compute.runpod.api import NoBalance, NoStock, Pod, Runpod
@@ -30,7 +29,7 @@ _POLLS_TO_REST = 6
 """How long a refusal stands, and how long a new pod may take to show in the list."""
 
 
-class Pool:
+class Pool(Fleet):
     """One thread does all the renting, ending and billing. Each pod has another for its jobs."""
 
     def __init__(
@@ -42,9 +41,10 @@ class Pool:
         wanted: Wanted,
         on_done: OnDone = lambda job_id, result: None,
     ) -> None:
+        super().__init__("pool", settings.runpod.poll_seconds, say)
         ssh.require_ssh()
         self._home, self._settings, self._config = home, settings, settings.runpod
-        self._ledger, self._print, self._wanted, self._on_done = ledger, say, wanted, on_done
+        self._ledger, self._wanted, self._on_done = ledger, wanted, on_done
         self._rest_seconds = _POLLS_TO_REST * self._config.poll_seconds
         self._interval_seconds = min(MAX_INTERVAL_SECONDS, self._config.silence_seconds / 10)
         self._queue = Queue(home.queue)
@@ -58,9 +58,6 @@ class Pool:
         self._refusal: NestrlError | None = None
         self._quiet_until: dict[str, float] = {}
         self._hopeful_at = time.monotonic()
-        self._error: BaseException | None = None
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="pool", daemon=True)
 
     def __enter__(self) -> Self:
         for rung in self.ladder.unpriced:
@@ -77,21 +74,6 @@ class Pool:
             self._say("pods may still be running; end them with `nestrl pods --end`")
             raise
         self._runpod.close()
-
-    def tend(self) -> None:
-        """Raise what stopped the pool, if anything has."""
-        if self._error:
-            raise self._error
-
-    def _run(self) -> None:
-        try:
-            while not self._closing.is_set():
-                self._tick()
-                self._closing.wait(self._config.poll_seconds)
-        except BaseException as error:
-            self._error = error
-        finally:
-            self._end_all()
 
     def _tick(self) -> None:
         pods: dict[str, Pod] | None = None
@@ -227,11 +209,6 @@ class Pool:
         account = Account(self._home, record, self._ledger)
         account.save()
         return account
-
-    def _say(self, text: str) -> None:
-        """A closed terminal or pipe must not keep pods from being ended. rich exits on one."""
-        with suppress(OSError, SystemExit):
-            self._print(text)
 
     def _refused(self, error: NestrlError) -> None:
         if time.monotonic() >= self._quiet_until.get(str(error), 0):
