@@ -25,6 +25,12 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
+def worker_environment(threads: int) -> dict[str, str]:
+    """This process's, with no keys."""
+    kept = {name: value for name, value in os.environ.items() if name not in KEY_NAMES}
+    return kept | {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
+
+
 class LocalWorkers:
     """They start on first need, so a command with nothing to train pays nothing."""
 
@@ -80,14 +86,12 @@ class LocalWorkers:
         self._idle_deaths += not had_job
 
     def _start(self, name: str) -> None:
-        environment = {key: value for key, value in os.environ.items() if key not in KEY_NAMES}
-        environment |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
         module = [sys.executable, "-P", "-m", "nestrl.compute.child"]
         self._log.parent.mkdir(exist_ok=True)
         with self._log.open("ab") as log:
             self._processes[name] = subprocess.Popen(
                 [*module, str(self._home.root), name, self._settings_json],
-                env=environment,
+                env=worker_environment(threads=1),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -4,7 +4,6 @@ The host is a process of its own so that it outlives the actor for a moment. Its
 and it stops its sandbox and trainer in order, however the actor ended.
 """
 
-import os
 import subprocess
 import sys
 import threading
@@ -15,8 +14,8 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayError
 
+from nestrl.compute.local import worker_environment
 from nestrl.compute.remote.wire import Wire
-from nestrl.store.keys import KEY_NAMES
 from nestrl.types.errors import Fault
 
 
@@ -30,12 +29,7 @@ class Node(NamedTuple):
 
 class Relay:
     def __init__(self, threads: int) -> None:
-        environment = {key: value for key, value in os.environ.items() if key not in KEY_NAMES}
-        environment |= {
-            "OMP_NUM_THREADS": str(threads),
-            "TOKENIZERS_PARALLELISM": "false",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-        }
+        environment = worker_environment(threads) | {"HF_HUB_DISABLE_TELEMETRY": "1"}
         if not ray.get_gpu_ids():
             environment["CUDA_VISIBLE_DEVICES"] = ""
         self._host = subprocess.Popen(
