@@ -17,9 +17,10 @@ from nestrl.agent.instructions import instructions
 from nestrl.jobs.probe import probe
 from nestrl.outer.curriculum import training_tasks
 from nestrl.scoring.baselines import baseline_key
+from nestrl.store import extras
 from nestrl.tasks.catalog import find_task
 from nestrl.tasks.families import family_name, find_family
-from nestrl.tasks.outside import catalog, family, gym
+from nestrl.tasks.outside import catalog, gym
 from nestrl.tasks.splits import are_among, split_problems, without_overlap
 from nestrl.types.errors import UserError
 from nestrl.types.records import Transcript
@@ -135,7 +136,7 @@ def test_a_generator_that_is_held_out_is_refused_under_any_options():
 
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
-    monkeypatch.setattr(family, "find_spec", lambda name: None)
+    monkeypatch.setattr(extras, "find_spec", lambda name: None)
     monkeypatch.setattr(gym, "_modules", gym._modules.__wrapped__)
     for name, extra in (("reasoning_gym:gcd", "reasoning-gym"), ("verifiers:any", "verifiers")):
         with pytest.raises(UserError, match=re.escape(f'pip install ".[{extra}]"')):

@@ -1,6 +1,5 @@
 """The workers that a command starts for itself, wherever they run."""
 
-import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, Self
@@ -8,6 +7,7 @@ from typing import Protocol, Self
 from nestrl.compute.local import LocalWorkers
 from nestrl.jobs.queue import Wanted
 from nestrl.jobs.worker import OnDone
+from nestrl.store.extras import require_extra
 from nestrl.store.home import Home
 from nestrl.store.ledger import Ledger
 from nestrl.types.errors import UserError
@@ -66,8 +66,7 @@ def remote_workers(
         from nestrl.compute.runpod.pool import Pool
 
         return Pool(home, settings, ledger, say, wanted, on_done)
-    if importlib.util.find_spec("ray") is None:
-        raise UserError('compute: Ray is not installed; run pip install ".[ray]" in the clone')
+    require_extra("compute: Ray", "ray", "ray")
     from nestrl.compute.ray.cluster import Cluster
 
     return Cluster(home, settings, say, wanted, on_done)

@@ -11,9 +11,10 @@ from packaging.requirements import Requirement
 
 from nestrl.compute.runpod.ssh import require_ssh
 from nestrl.jobs.prime_rl import versions
-from nestrl.outer.tinker.limits import check_settings, require_extra
+from nestrl.outer.tinker.limits import check_settings, require_tinker
 from nestrl.rollouts.tokenizer import load_tokenizer
 from nestrl.sandbox.selftest import require_sandbox
+from nestrl.store.extras import install_cure
 from nestrl.store.keys import find_key, require_key
 from nestrl.store.models import model_folder
 from nestrl.types.errors import NestrlError, UserError
@@ -78,8 +79,7 @@ def _listed(found: dict[str, str]) -> str:
 
 def _libraries(extra: str | None) -> str:
     """Those of nestrl itself, or of one extra, against the ranges that it was installed with."""
-    target = f'".[{extra}]"' if extra else "."
-    cure = f"run pip install {target} in the clone"
+    cure = install_cure(extra)
     found = {}
     for need in map(Requirement, importlib.metadata.requires("nestrl") or []):
         if not (need.marker.evaluate({"extra": extra or ""}) if need.marker else not extra):
@@ -122,7 +122,7 @@ def _student(name: str, settings: Settings) -> str:
 
 
 def _tinker(settings: Settings) -> str:
-    require_extra()
+    require_tinker()
     check_settings(settings)
     return _libraries("tinker")
 

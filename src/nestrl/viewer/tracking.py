@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any, Self
 
+from nestrl.store.extras import require_extra
 from nestrl.store.keys import find_key
 from nestrl.types.errors import UserError
 from nestrl.types.strict import digest
@@ -16,8 +16,8 @@ class Tracker:
     """With no project it does nothing."""
 
     def __init__(self, project: str | None) -> None:
-        if project is not None and not find_spec("wandb"):
-            raise UserError('--wandb is an extra; run pip install ".[wandb]" in the clone')
+        if project is not None:
+            require_extra("--wandb", "wandb", "wandb")
         self.places: tuple[str, ...] = ()
         self._project = project
         self._runs: dict[str, Any] = {}

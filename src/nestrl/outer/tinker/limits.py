@@ -1,8 +1,8 @@
 """Which `outer` settings Tinker can honour, and under what names."""
 
-from importlib.util import find_spec
 from typing import Literal
 
+from nestrl.store.extras import require_extra
 from nestrl.store.profiles import flattened
 from nestrl.types.errors import UserError
 from nestrl.types.settings import Settings
@@ -34,11 +34,8 @@ def check_settings(settings: Settings) -> list[str]:
     return notes
 
 
-def require_extra() -> None:
-    if not (find_spec("tinker") and find_spec("tinker_cookbook")):
-        raise UserError(
-            'outer.trainer: Tinker is an extra; run pip install ".[tinker]" in the clone'
-        )
+def require_tinker() -> None:
+    require_extra("outer.trainer: Tinker", "tinker", "tinker", "tinker_cookbook")
 
 
 def tinker_loss(

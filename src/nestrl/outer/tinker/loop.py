@@ -4,7 +4,7 @@ import os
 
 from nestrl.agent.lab import Lab
 from nestrl.outer import checkpoints
-from nestrl.outer.tinker.limits import check_settings, require_extra
+from nestrl.outer.tinker.limits import check_settings, require_tinker
 from nestrl.store.keys import require_key
 from nestrl.types.results import TrainResult
 from nestrl.types.task import Task
@@ -13,7 +13,7 @@ from nestrl.types.task import Task
 async def train_agent(lab: Lab, tasks: list[Task], origin: str | None) -> TrainResult:
     """Go on from the run's newest checkpoint, or else from `origin` or the warm start."""
     notes = check_settings(lab.settings)
-    require_extra()
+    require_tinker()
     key = require_key("TINKER_API_KEY")
     start = None
     if origin and not checkpoints.checkpoints(lab.run):

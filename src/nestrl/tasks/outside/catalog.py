@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from nestrl.store.extras import require_extra
 from nestrl.tasks.outside import gym
-from nestrl.tasks.outside.family import Choices, OutsideFamily, TasksetChoices, require_extra
+from nestrl.tasks.outside.family import Choices, OutsideFamily, TasksetChoices
 from nestrl.types.errors import UserError
 from nestrl.types.strict import explain
 
@@ -54,7 +55,7 @@ def _load(is_taskset: bool, name: str, chosen: str) -> OutsideFamily:
         raise UserError(explain(error, model)) from None
     if not isinstance(choices, TasksetChoices):
         return gym.load(name, choices)
-    require_extra("verifiers", "verifiers")
+    require_extra("verifiers", "verifiers", "verifiers")
     from nestrl.tasks.outside import taskset
 
     return taskset.load(name, choices)

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from pydantic import Field, JsonValue
 
 from nestrl.sandbox.process import User
 from nestrl.tasks.family import Family
-from nestrl.types.errors import UserError
 from nestrl.types.strict import Strict
 
 MAX_PROMPT_CHARACTERS = 16_000
@@ -72,11 +70,6 @@ class OutsideFamily(Family):
     def for_workspace(self) -> User | None:
         """Answers what sandboxed code asks of the `user` module."""
         return None
-
-
-def require_extra(module: str, extra: str) -> None:
-    if find_spec(module) is None:
-        raise UserError(f'{extra} is an extra; run pip install ".[{extra}]" in the clone')
 
 
 def sandboxed(name: str, **constants: Any) -> str:

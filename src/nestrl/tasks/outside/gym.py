@@ -22,8 +22,9 @@ from packaging.utils import canonicalize_name
 
 from nestrl.sandbox.selftest import require_sandbox
 from nestrl.sandbox.workspace import SandboxedWorkspace
+from nestrl.store.extras import require_extra
 from nestrl.tasks.family import Room
-from nestrl.tasks.outside.family import Choices, OutsideFamily, require_extra, sandboxed
+from nestrl.tasks.outside.family import Choices, OutsideFamily, sandboxed
 from nestrl.types.errors import JobError, UserError
 from nestrl.types.records import Problem, Transcript
 from nestrl.types.settings import SandboxSettings
@@ -158,7 +159,7 @@ class _Generator:
 @functools.cache
 def _modules() -> Mapping[str, str]:
     """Each generator's module, read from the source, since importing them all takes seconds."""
-    require_extra(_LIBRARY, "reasoning-gym")
+    require_extra("reasoning-gym", "reasoning-gym", _LIBRARY)
     spec = find_spec(_LIBRARY)
     assert spec and spec.origin
     root = Path(spec.origin).parent

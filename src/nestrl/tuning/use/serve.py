@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
+from nestrl.store.extras import require_extra
 from nestrl.tuning.use.hosts import key_for, listen
 from nestrl.tuning.use.predictor import Predictor
 from nestrl.tuning.use.source import find_source
-from nestrl.types.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,7 @@ def open_server(
     say: Callable[[str], None] = print,
 ) -> Iterator[Server]:
     key = key_for(host)
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise UserError('serving is an extra; run pip install ".[serve]" in the clone')
+    require_extra("serving", "serve", "fastapi", "uvicorn")
     import uvicorn
 
     from nestrl.tuning.use.app import new_app
