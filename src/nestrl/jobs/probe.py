@@ -146,9 +146,8 @@ def _check_problem(index: int, problem: Problem, family: Family) -> None:
         raise JobError(f"{where}: nested over {MAX_PROBLEM_DEPTH} levels deep; flatten it")
     if not problem.solution and "spoilt" in family.costly_mistakes:
         raise JobError(f"{where}: solution: missing; the eval scores the calls, so list them")
-    lengths = {spec.name: 1 + len(spec.params) for spec in family.specs}
     for step in problem.solution:
-        if not step or lengths.get(step[0]) != len(step):
+        if not family.is_call(step):
             raise JobError(f"{where}: solution: {step!r:.80} is not [tool, argument, ...]")
 
 

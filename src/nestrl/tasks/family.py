@@ -98,6 +98,10 @@ class Family:
         """Room for the solution, one slip and the answer."""
         return level + 2
 
+    def is_call(self, step: Sequence[str]) -> bool:
+        """Whether it is a tool's name, and a value for each of that tool's parameters."""
+        return any(len(step) == 1 + len(s.params) and step[0] == s.name for s in self.specs)
+
     def as_call(self, step: Sequence[str]) -> ToolCall:
         """A step of a solution as a call."""
         name, *values = step

@@ -63,9 +63,8 @@ class OwnFamily(Family):
         if not 1 <= len(problem.solution) <= level:
             cause = f"solution: {len(problem.solution)} calls at level {level}; give 1 to {level}"
             raise self._error(self.make_problem, cause)
-        lengths = {spec.name: 1 + len(spec.params) for spec in self.specs}
         for step in problem.solution:
-            if not step or lengths.get(step[0]) != len(step):
+            if not self.is_call(step):
                 cause = f"solution: {step!r:.80} is not [tool, argument, ...] for one of TOOLS"
                 raise self._error(self.make_problem, cause)
         return problem

@@ -86,13 +86,12 @@ class RowsFamily(Family):
 
     def for_workspace(self) -> Callable[[str, Sequence[str]], str | float]:
         """Answers what one probe's or job's sandboxed code asks of the user's tools and scorer."""
-        lengths = {spec.name: 1 + len(spec.params) for spec in self.specs}
         cap = self.rows.calls.max_calls + (self.user_tools.calls_made if self.specs else 0)
 
         def answer(kind: str, words: Sequence[str]) -> str | float:
             if kind == "score" and len(words) == 3:
                 return self.score_answer(*words)
-            if kind != "call" or not words or lengths.get(words[0]) != len(words):
+            if kind != "call" or not self.is_call(words):
                 return "error: no such tool, or the wrong number of arguments"
             result = self.user_tools.call(words[0], words[1:])
             if self.user_tools.calls_made > cap:
