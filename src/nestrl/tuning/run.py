@@ -10,9 +10,10 @@ from nestrl.agent.episode import Episode
 from nestrl.agent.lab import Lab
 from nestrl.outer.agents import open_agent
 from nestrl.outer.curriculum import job_seed
+from nestrl.report.costs import spends
 from nestrl.scoring.evaluator import mean_score
 from nestrl.scoring.intervals import score_interval
-from nestrl.store.files import read_lines, write_json, write_text
+from nestrl.store.files import write_json, write_text
 from nestrl.tasks.rows import RowsFamily, rows_family
 from nestrl.tasks.user.tools import UserTools
 from nestrl.tuning import comparison
@@ -169,8 +170,8 @@ async def _play(
 
 def _cost(lab: Lab) -> float | None:
     """The teacher's and the agent's calls. It is unknown if the price of any is."""
-    lines = [line for line in read_lines(lab.home.ledger) if line.get("run") == lab.run.name]
-    return None if any(line["usd"] is None for line in lines) else lab.ledger.spent_usd
+    own = (spend for spend in spends(lab.home.ledger) if spend.run == lab.run.name)
+    return None if any(spend.unpriced for spend in own) else lab.ledger.spent_usd
 
 
 def _simple_scores(data: Dataset, family: RowsFamily) -> dict[str, float | None]:
