@@ -12,6 +12,7 @@ from nestrl.engine.model import Example, Past, load_model
 from nestrl.jobs.demonstrations import Demonstrations
 from nestrl.rollouts.loop import roll_out
 from nestrl.rollouts.prompt_format import PromptFormat
+from nestrl.store.exports import PROMPT_FORMAT
 from nestrl.store.files import new_folder, write_json
 from nestrl.tasks.rows import family_of
 from nestrl.types.job import CurvePoint, Job, Stage, Trained
@@ -43,7 +44,7 @@ class EmbeddedTrainer:
             notes.append(f"{what}: every group had equal rewards{other}")
         with new_folder(out) as folder:
             run.adapter.save(folder, job.model)
-            write_json(folder / "prompt_format.json", run.prompt_format.to_json())
+            write_json(folder / PROMPT_FORMAT, run.prompt_format.to_json())
         drawn = tuple(sorted(run.drawn)) if job.task.constraints.max_experiments else None
         return Trained(
             adapter=out, curve=tuple(run.curve), work=run.work, notes=tuple(notes), drawn=drawn

@@ -7,11 +7,11 @@ from statistics import median
 
 from nestrl.tasks.scorers import NUMBER, SCORERS, as_object
 from nestrl.tuning.data.examples import Example, Examples, read_examples
+from nestrl.tuning.data.labels import MAX_LABELS
 from nestrl.tuning.data.splits import split_examples, without_rows_of
 from nestrl.types.errors import UserError
 from nestrl.types.settings import Settings
 
-MAX_LABELS = 1000
 MAX_ANSWER_CHARACTERS = 2000
 _MANY_WORDS = 8
 # The recipe chooses nothing by the hidden score, so it sets aside only what an episode needs.

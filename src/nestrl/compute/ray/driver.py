@@ -12,6 +12,7 @@ import ray
 from ray._private import ray_constants, services, worker
 
 from nestrl.compute.remote import NOT_SENT, PACKAGE
+from nestrl.jobs.prime_rl import versions
 from nestrl.types.errors import Fault, UserError
 from nestrl.types.settings import Settings
 
@@ -79,7 +80,7 @@ def gpus_a_job(settings: Settings) -> float:
     if settings.ray.gpus is not None:
         return settings.ray.gpus
     if settings.trainer == "prime_rl":
-        return 2
+        return versions.GPUS
     if settings.device == "auto":
         return _SHARE_OF_A_GPU if ray.cluster_resources().get("GPU") else 0
     return _SHARE_OF_A_GPU if settings.device == "cuda" else 0

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import Field, ValidationError
 
+from nestrl.jobs.prime_rl import versions
 from nestrl.store.files import read_document
 from nestrl.store.formats import checked
 from nestrl.store.home import Home
@@ -40,7 +41,7 @@ def measured_rungs(home: Home) -> tuple[MeasuredRung, ...]:
 def chosen_rungs(home: Home, settings: Settings) -> tuple[Rung, ...]:
     rungs = settings.runpod.ladder or measured_rungs(home) or DEFAULT_LADDER
     for rung in rungs:
-        if settings.trainer == "prime_rl" and rung.count < 2:
+        if settings.trainer == "prime_rl" and rung.count < versions.GPUS:
             raise UserError(f"runpod.ladder: prime-rl needs two GPUs; raise the count of {rung}")
     return tuple(Rung(gpu=rung.gpu, count=rung.count) for rung in rungs)
 

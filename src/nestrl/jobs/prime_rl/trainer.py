@@ -19,6 +19,7 @@ from nestrl.jobs.prime_rl.student import Student, require_renderable
 from nestrl.jobs.verifiers.folder import JOB_ERROR, write_environment
 from nestrl.rollouts.prompt_format import PromptFormat
 from nestrl.sandbox.process import one_line
+from nestrl.store.exports import PROMPT_FORMAT
 from nestrl.store.files import new_folder, write_json
 from nestrl.store.scratch import temporary_folder
 from nestrl.tasks.rows import family_of
@@ -49,7 +50,7 @@ def train(
                 raise
     with new_folder(out) as folder:
         adapter.save(folder, job.model)
-        write_json(folder / "prompt_format.json", run.prompt_format.to_json())
+        write_json(folder / PROMPT_FORMAT, run.prompt_format.to_json())
     return Trained(adapter=out, curve=tuple(run.curve), work=run.work, notes=tuple(run.notes))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from statistics import fmean
@@ -14,6 +14,7 @@ from nestrl.agent.instructions import opening
 from nestrl.engine.lora import Adapter
 from nestrl.engine.model import load_model, uses_gpu
 from nestrl.engine.plain import PlainModel
+from nestrl.jobs.machine import NewSampler
 from nestrl.rollouts.prompt_format import PromptFormat
 from nestrl.scoring import evaluator
 from nestrl.store.exports import Weights
@@ -22,14 +23,13 @@ from nestrl.store.models import model_folder
 from nestrl.tasks.rows import rows_family
 from nestrl.tasks.splits import split_problems
 from nestrl.tuning.use.source import Source
-from nestrl.types.protocols import Progress, Sampler
+from nestrl.types.protocols import Progress
 from nestrl.types.records import Sampling
 from nestrl.types.results import ScoredRow
 from nestrl.types.task import Task
 
 _ROWS_AT_ONCE = 16
 _FIRST_TURN_TOKENS = 32
-NewSampler = Callable[[], Sampler]
 Tries = list[tuple[object, float]]
 """An answer and its score, for each row."""
 
