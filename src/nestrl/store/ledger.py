@@ -121,10 +121,10 @@ class Meter:
         # One unpriced call makes `total.usd` unknown, but the priced ones still count.
         self._spent_usd = 0.0
 
-    def charge(self, model: str, usage: Usage, kind: Kind = "model") -> None:
+    def charge(self, model: str, usage: Usage) -> None:
         """Record a call that has ended. A call that costs money is made within `calling`."""
         self._count(usage)
-        self.ledger.record(kind, usage.usd, **self._about(model, usage))
+        self.ledger.record("model", usage.usd, **self._about(model, usage))
 
     @contextmanager
     def calling(

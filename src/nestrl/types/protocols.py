@@ -1,10 +1,8 @@
-"""The four seams."""
+"""The seams of the method. The one for trainers is `jobs.machine.Machine`."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Protocol
 
-from nestrl.types.job import Job, Trained
 from nestrl.types.records import (
     Completion,
     Message,
@@ -31,10 +29,6 @@ class Environment(Protocol):
 
 class Sampler(Protocol):
     def sample(self, prefixes: Sequence[Tokens], how: Sampling) -> list[Completion]: ...
-
-
-class Trainer(Protocol):
-    def train(self, job: Job, env: Environment, out: Path) -> Trained: ...
 
 
 class Policy(Protocol):

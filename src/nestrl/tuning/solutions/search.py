@@ -82,7 +82,6 @@ def search(
     """Solutions by prompt. Without labels, only those whose last result holds the answer."""
     searcher = _Searcher(tools, max_calls)
     plan, planned = searcher.plan(problems[:_PLAN_ROWS], specs, has_labels)
-    searcher.allow(max_calls - tools.calls_made)
     with suppress(_OutOfCalls):
         for problem in problems[_PLAN_ROWS : _MAX_ROWS if plan else 0]:
             planned.append(searcher.follow(plan, _Try(problem)))
@@ -124,10 +123,7 @@ class _Searcher:
     def __init__(self, tools: UserTools, max_calls: int) -> None:
         self._tools = tools
         self._refusals: dict[str, set[str]] = {}
-        self.allow(max_calls)
-
-    def allow(self, calls: int) -> None:
-        self._limit = self._tools.calls_made + calls
+        self._limit = tools.calls_made + max_calls
 
     def plan(
         self, problems: Sequence[Problem], specs: Sequence[ToolSpec], has_labels: bool
