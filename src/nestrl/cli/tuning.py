@@ -1,4 +1,4 @@
-"""Commands that tune a student on the user's data, and use it."""
+"""The command that tunes a student on the user's data."""
 
 import sys
 from pathlib import Path

@@ -1,7 +1,7 @@
 """The file queue. A job moves from `queued/` to `running/` to `done/`.
 
 A claim is a lease: its holder renews it, and only the holder may finish the job. A lease that
-lapses puts the job back, which is the only retry in nestrl.
+lapses puts the job back, as a fault does. Nothing else retries a job.
 
 Each change takes effect at one rename, so a kill leaves it made or not made. Putting a job back
 writes nothing, so it works on a full disk.
