@@ -13,7 +13,6 @@ from chat_server import ChatServer, Reply, error_reply, text_reply, tool_reply
 from nestrl.agent.policies import api
 from nestrl.agent.policies.api_replies import read_reply
 from nestrl.store.files import read_lines
-from nestrl.store.keys import KEY_NAMES
 from nestrl.store.ledger import Ledger
 from nestrl.types.errors import EpisodeOverBudget, Fault, UserError
 from nestrl.types.records import Message, ToolSpec, Usage
@@ -22,13 +21,6 @@ from nestrl.types.settings import ApiSettings
 KEY = "sk-test-0123456789abcdef"
 TOOLS = [ToolSpec("read_file", "Read a file.", ("path",))]
 COSTS = Path("costs.jsonl")
-
-
-@pytest.fixture(autouse=True)
-def no_keys(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in KEY_NAMES:
-        monkeypatch.delenv(name, raising=False)
 
 
 def answer_all(turn):

@@ -3,17 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from nestrl.store.keys import KEY_NAMES, find_key, require_key
+from nestrl.store.keys import find_key, require_key
 from nestrl.types.errors import UserError
 
 NAME = "OPENROUTER_API_KEY"
-
-
-@pytest.fixture(autouse=True)
-def no_keys(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in KEY_NAMES:
-        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
