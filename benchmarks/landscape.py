@@ -18,7 +18,7 @@ from nestrl.agent.lab import open_lab
 from nestrl.agent.policies.scripted import ScriptedAgent, recipe_files
 from nestrl.agent.reward import with_reward
 from nestrl.report.progress import Silent
-from nestrl.store.files import merged
+from nestrl.store.documents import merged
 from nestrl.store.home import Home
 from nestrl.tasks.catalog import find_task
 from nestrl.tasks.families import CORE

@@ -7,7 +7,8 @@ import nestrl
 from nestrl.outer.checkpoints import read_steps
 from nestrl.outer.saved import SavedEpisode
 from nestrl.scoring.intervals import interval, mean
-from nestrl.store.files import read_document, write_text
+from nestrl.store.documents import read_document
+from nestrl.store.files import write_text
 from nestrl.store.profiles import flattened
 from nestrl.types.protocols import Progress
 from nestrl.types.results import Step

@@ -11,7 +11,8 @@ from nestrl.agent.lab import Lab, open_lab
 from nestrl.outer.agents import open_agent
 from nestrl.outer.curriculum import job_seed
 from nestrl.outer.evaluation import evaluate_agent
-from nestrl.store.files import read_document, write_json
+from nestrl.store.documents import read_document
+from nestrl.store.files import write_json
 from nestrl.store.scratch import discard
 from nestrl.tasks.catalog import find_task
 from nestrl.types.protocols import Progress

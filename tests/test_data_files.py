@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nestrl.store.files import read_document
+from nestrl.store.documents import read_document
 from nestrl.tuning.data import grid, table, workbook
 from nestrl.tuning.data.examples import Example, prompt_of, read_examples
 from nestrl.tuning.data.splits import split_examples, without_rows_of

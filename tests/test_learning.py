@@ -17,7 +17,7 @@ from nestrl.jobs.embedded import EmbeddedTrainer
 from nestrl.rollouts.loop import roll_out
 from nestrl.rollouts.prompt_format import PromptFormat
 from nestrl.scoring import evaluator
-from nestrl.store.files import merged
+from nestrl.store.documents import merged
 from nestrl.tasks.catalog import find_task
 from nestrl.tasks.families import find_family
 from nestrl.tasks.family import FamilyEnvironment
@@ -137,7 +137,10 @@ def test_supervised_training_learns_demonstrations():
     shown = [Example(prompt_format.trace(p, FAMILY.solve(p))) for p in PROBLEMS[:32]]
 
     def score():
-        return evaluator.score(lambda: model.sampler(adapter, 0), "nano-small", TASK, PROBLEMS[32:])
+        made = evaluator.predict(
+            lambda: model.sampler(adapter, 0), "nano-small", TASK, PROBLEMS[32:]
+        )
+        return evaluator.mean_score(made)
 
     before = score()
     for _ in range(25):

@@ -19,7 +19,7 @@ from nestrl.jobs.prime_rl.outputs import Outputs
 from nestrl.jobs.probe import probe, read_config
 from nestrl.rollouts.prompt_format import PromptFormat
 from nestrl.sandbox.student_code import run_code
-from nestrl.store.files import read_document
+from nestrl.store.documents import read_document
 from nestrl.store.keys import require_key
 from nestrl.store.profiles import load_settings, parse_assignments
 from nestrl.tasks.catalog import find_task

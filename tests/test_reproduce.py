@@ -12,7 +12,8 @@ from nestrl.agent.lab import open_lab
 from nestrl.outer.curriculum import training_tasks
 from nestrl.outer.saved import SavedEpisode
 from nestrl.report.progress import Silent
-from nestrl.store.files import read_document, write_json
+from nestrl.store.documents import read_document
+from nestrl.store.files import write_json
 from nestrl.store.home import Home, read_manifest
 from nestrl.tasks.catalog import find_task
 from reported import SMALL, views_in

@@ -26,7 +26,8 @@ from nestrl.outer.tinker.limits import check_settings
 from nestrl.outer.tinker.loop import train_agent
 from nestrl.report.progress import Silent
 from nestrl.rollouts.tokenizer import load_tokenizer
-from nestrl.store.files import read_document, read_lines
+from nestrl.store.documents import read_document
+from nestrl.store.files import read_lines
 from nestrl.store.home import Home
 from nestrl.store.ledger import Ledger
 from nestrl.types.records import Trace

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from numbers import Real
 from pathlib import Path
 
-from nestrl.store.files import read_user_text
+from nestrl.store.documents import read_user_text
 from nestrl.store.user_module import blaming, load_module
 from nestrl.types.errors import UserError
 from nestrl.types.results import EpisodeResult

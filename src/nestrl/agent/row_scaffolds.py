@@ -2,7 +2,7 @@
 
 from nestrl.agent.source import standalone
 from nestrl.agent.workspace import MAX_FILE_CHARACTERS
-from nestrl.store.files import read_user_text
+from nestrl.store.documents import read_user_text
 from nestrl.tasks.rows import as_line, read_rows
 from nestrl.tasks.scorers import SCORERS
 from nestrl.types.task import Rows, Task

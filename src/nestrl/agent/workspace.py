@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from nestrl.store.files import new_folder, read_user_text
+from nestrl.store.documents import read_user_text
+from nestrl.store.files import new_folder
 from nestrl.types.errors import UserError
 
 MAX_FILES = 64

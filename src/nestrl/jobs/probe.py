@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from nestrl.jobs.prime_rl.limits import unsupported
 from nestrl.sandbox.workspace import SandboxedWorkspace
-from nestrl.store.files import parse_toml
+from nestrl.store.documents import parse_toml
 from nestrl.tasks.family import Family, mistakes
 from nestrl.tasks.outside import family as outside
 from nestrl.tasks.rows import family_of, user_code

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nestrl.store.exports import ADAPTER_CONFIG
 from nestrl.store.files import append_line, flush, new_folder, write_text
 from nestrl.store.formats import Damaged, as_record, read_stored, read_stored_lines
 from nestrl.store.home import Home, read_manifest, write_manifest
@@ -175,7 +176,7 @@ def tinker_state(checkpoint: Path) -> str:
 
 
 def has_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").is_file()
+    return (folder / ADAPTER_CONFIG).is_file()
 
 
 def find_adapter(home: Home, name: str) -> Path:

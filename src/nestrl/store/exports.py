@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nestrl.store.files import read_document
+from nestrl.store.documents import read_document
 from nestrl.store.models import model_folder
 from nestrl.types.errors import UserError
 

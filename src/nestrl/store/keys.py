@@ -11,7 +11,7 @@ from pathlib import Path
 from dotenv import dotenv_values
 from pydantic import SecretStr
 
-from nestrl.store.files import read_user_text, unfenced
+from nestrl.store.documents import read_user_text, unfenced
 from nestrl.types.errors import UserError
 
 KEY_NAMES = (

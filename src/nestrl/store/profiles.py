@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nestrl.store.files import merged, parse_toml, read_document
+from nestrl.store.documents import merged, parse_toml, read_document
 from nestrl.types.errors import UserError
 from nestrl.types.settings import Settings
 from nestrl.types.strict import MAX_DEPTH, TOO_DEEP, explain, storable

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nestrl.store.files import merged, read_document
+from nestrl.store.documents import merged, read_document
 from nestrl.tasks.families import FAMILIES, find_family
 from nestrl.tasks.outside.catalog import CHOICES, find_outside_family, is_outside
 from nestrl.tasks.own_family import installed, is_file_name

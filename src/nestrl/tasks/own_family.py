@@ -19,7 +19,7 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from nestrl.store.files import read_user_text
+from nestrl.store.documents import read_user_text
 from nestrl.store.user_module import blaming, load_module
 from nestrl.tasks.family import Family, Room
 from nestrl.types.errors import UserError

@@ -9,7 +9,7 @@ from typing import Any
 
 from nestrl.agent import scaffolds
 from nestrl.outer.saved import Manifest
-from nestrl.store.files import parse_toml
+from nestrl.store.documents import parse_toml
 from nestrl.store.profiles import flattened
 from nestrl.tasks.families import FAMILIES
 from nestrl.types.errors import UserError

@@ -15,7 +15,7 @@ import tomli_w
 
 from nestrl.agent.experiments import NO_PARENT
 from nestrl.agent.policies.scripted import Following, Script, recipe_files
-from nestrl.store.files import merged
+from nestrl.store.documents import merged
 from nestrl.store.ledger import Meter
 from nestrl.types.protocols import Policy
 from nestrl.types.records import ToolCall

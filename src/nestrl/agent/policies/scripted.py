@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 
 from nestrl.agent import scaffolds
-from nestrl.store.files import merged
+from nestrl.store.documents import merged
 from nestrl.store.ledger import Meter
 from nestrl.types.protocols import Policy
 from nestrl.types.records import Message, ToolCall, Turn

@@ -4,4 +4,4 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2]
 """A machine is sent this very nestrl, less whatever matches `NOT_SENT`."""
-NOT_SENT = ("__pycache__", "agent-warm-start*")
+NOT_SENT = ("__pycache__", "agent-*")

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field, ValidationError
 
 from nestrl.jobs.prime_rl import versions
-from nestrl.store.files import read_document
+from nestrl.store.documents import read_document
 from nestrl.store.formats import checked
 from nestrl.store.home import Home
 from nestrl.types.errors import UserError

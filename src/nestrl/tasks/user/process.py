@@ -17,7 +17,7 @@ from typing import Any
 
 from dotenv import dotenv_values
 
-from nestrl.store.files import read_user_text
+from nestrl.store.documents import read_user_text
 from nestrl.types.errors import Fault, UserError
 
 _LOAD_SECONDS = 120.0

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from nestrl.store.files import strict_json, unique_fields
+from nestrl.store.documents import strict_json, unique_fields
 from nestrl.tuning.data.grid import MAX_ROWS, Grid, cell_text, check_size, filled_lines
 from nestrl.tuning.data.names import counted, listed, plain_name, role_word
 from nestrl.types.errors import UserError

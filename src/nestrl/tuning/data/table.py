@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nestrl.store.files import decode_text, read_user_bytes, unfenced, write_bytes
+from nestrl.store.documents import decode_text, read_user_bytes, unfenced
+from nestrl.store.files import write_bytes
 from nestrl.tuning.data.delimited import delimited_text, read_delimited
 from nestrl.tuning.data.grid import MAX_BYTES, Grid, cell_text
 from nestrl.tuning.data.layout import find_table

@@ -11,8 +11,9 @@ from nestrl.agent.tools import tools_for
 from nestrl.rollouts.prompt_format import PromptFormat, answer_call
 from nestrl.rollouts.syntax import syntax_for
 from nestrl.rollouts.tokenizer import load_tokenizer
+from nestrl.store.documents import read_document
 from nestrl.store.exports import ADAPTER_CONFIG, OWN_BASE, RECORD, Weights
-from nestrl.store.files import read_document, write_json, write_text
+from nestrl.store.files import write_json, write_text
 from nestrl.store.models import SHIPPED, model_folder
 from nestrl.types.errors import UserError
 from nestrl.types.records import Message
