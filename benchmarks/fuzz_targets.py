@@ -27,7 +27,7 @@ from nestrl.jobs.prime_rl import outputs
 from nestrl.rollouts import arguments, syntax
 from nestrl.rollouts.tokenizer import load_tokenizer
 from nestrl.sandbox import process
-from nestrl.store import files, formats, keys, profiles
+from nestrl.store import documents, formats, keys, profiles
 from nestrl.tasks import catalog, scorers
 from nestrl.tasks.families import FAMILIES
 from nestrl.tasks.outside.catalog import is_outside
@@ -139,7 +139,7 @@ def examples_in(path):
     assert all(0 < len(row.prompt) <= 200 for row in examples.rows)
 
 
-@reader("csv", delimited, layout, columns, names, table, files, refusals=(UserError,))
+@reader("csv", delimited, layout, columns, names, table, documents, refusals=(UserError,))
 def delimited_file(data):
     examples_in(as_file("rows.csv", data))
 
@@ -170,13 +170,13 @@ def stays_here(path):
     """False if the file names code to run, or a file in another folder."""
     named = [
         str(value)
-        for key, value in files.read_document(path).items()
+        for key, value in documents.read_document(path).items()
         if key.strip().lower() in ("family", "extends")
     ]
     return not any(is_outside(name) or "/" in name or ".py" in name.lower() for name in named)
 
 
-@reader("documents", catalog, task, files, refusals=(UserError,))
+@reader("documents", catalog, task, documents, refusals=(UserError,))
 def task_file(data):
     if stays_here(path := as_file("task.toml", data)):
         catalog.find_task(path, SETTINGS.tasks).model_dump_json()

@@ -137,10 +137,7 @@ def test_supervised_training_learns_demonstrations():
     shown = [Example(prompt_format.trace(p, FAMILY.solve(p))) for p in PROBLEMS[:32]]
 
     def score():
-        made = evaluator.predict(
-            lambda: model.sampler(adapter, 0), "nano-small", TASK, PROBLEMS[32:]
-        )
-        return evaluator.mean_score(made)
+        return evaluator.score(lambda: model.sampler(adapter, 0), "nano-small", TASK, PROBLEMS[32:])
 
     before = score()
     for _ in range(25):

@@ -1,6 +1,5 @@
 import asyncio
 import json
-import re
 import shutil
 from collections import Counter
 
@@ -11,7 +10,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import nestrl
+from nestrl.agent.episode import Episode
 from nestrl.agent.lab import open_lab
+from nestrl.agent.policies.demonstrator import Demonstrator
+from nestrl.agent.workspace import read_folder
 from nestrl.outer import checkpoints, warm_start
 from nestrl.outer.curriculum import task_at, training_tasks
 from nestrl.outer.pacing import Pacing
@@ -20,6 +22,7 @@ from nestrl.rollouts.tokenizer import load_tokenizer
 from nestrl.store.files import read_lines
 from nestrl.store.home import Home, exclusive
 from nestrl.store.models import SHIPPED
+from nestrl.tasks.catalog import find_task
 from tiny_models import save_tiny
 
 
@@ -59,8 +62,12 @@ def test_the_shipped_warm_start_serves_only_the_settings_that_made_it():
     record = json.loads((SHIPPED / "agent-warm-start" / "warm_start.json").read_text())
     assert record == warm_start._recipe(Home("runs"), nestrl.load_settings())
     assert "triage" not in record["families"]
-    other = nestrl.load_settings(overrides={"outer.hold_out": ["calc_chain"]})
-    assert record != warm_start._recipe(Home("runs"), other)
+    for change in (
+        {"outer.hold_out": ["calc_chain"]},
+        {"warm_start.rewrite_steps": 1},
+        {"tasks.constraints.shows_baselines": False},
+    ):
+        assert record != warm_start._recipe(Home("runs"), nestrl.load_settings(overrides=change))
 
 
 def test_a_warm_start_is_made_for_another_agent_from_random_edits(served_home, quick, tmp_path):
@@ -74,23 +81,19 @@ def test_a_warm_start_is_made_for_another_agent_from_random_edits(served_home, q
     assert all(b.abs().max() > 0 for _, b in adapter.pairs.values())
 
 
-def test_a_thorough_lesson_writes_a_whole_config_that_the_probe_can_pass(
-    smollm, served_home, quick
-):
-    changes = {
-        "warm_start": {"rewrite_steps": 1, "episodes_per_task": 8},
-        "tasks.constraints": {"max_batch_size": 16, "max_lora_rank": 4, "shows_baselines": False},
-    }
-    settings = nestrl.load_settings(quick, changes)
-    with open_lab(Home(served_home), settings, "warm", Silent()) as lab:
-        shown = asyncio.run(warm_start._demonstrations(lab, 0))
-    texts = [load_tokenizer(smollm).decode(trace.tokens) for trace in shown]
-    assert all(text.count("write_file(") == 1 and "get_baseline" not in text for text in texts)
-    assert not any("failed" in text and "batch_size:" in text for text in texts)
-    assert not any("lora.rank:" in text for text in texts)
-    assert len({re.search(r"optim.lr = ([\de-]+)", text)[1] for text in texts}) > 2
-    home = Home(served_home)
-    assert warm_start._recipe(home, settings).items() >= {"rewrite_steps": 1}.items()
+def test_a_lesson_that_rewrites_the_config_submits_the_same_random_job(smollm, served_home, quick):
+    async def shown(lab, rewrites):
+        author, task = Demonstrator(smollm, "seed", rewrites), find_task("calc_chain", quick.tasks)
+        folders = [lab.run / f"{rewrites}-{copy}" for copy in range(6)]
+        await asyncio.gather(*(Episode(lab, author, task, f, 0).converse() for f in folders))
+        jobs = [read_folder(folder / "workspace") for folder in folders]
+        return jobs, "".join(load_tokenizer(smollm).decode(t.tokens) for t in author.traces)
+
+    with open_lab(Home(served_home), quick, "warm", Silent()) as lab:
+        (edited, edits), (written, writes) = (asyncio.run(shown(lab, r)) for r in (False, True))
+    assert edited == written and len({job["config.toml"] for job in written}) > 2
+    assert "edit_file(config.toml" in edits and "write_file" not in edits
+    assert "edit_file(config.toml" not in writes and writes.count("write_file") >= 6
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import random
 import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nestrl.agent.experiments import NO_PARENT
 from nestrl.agent.policies.dialogue import Dialogue
@@ -18,7 +18,7 @@ from nestrl.store.ledger import Meter
 from nestrl.types.protocols import Policy
 from nestrl.types.records import Message, ToolCall, Trace, Turn
 from nestrl.types.settings import Scaffold
-from nestrl.types.task import Task
+from nestrl.types.task import Constraints, Task
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,18 @@ class Knob:
 
 
 _CONFIG = "config.toml"
-KNOBS = (
+_CODE = (
     Knob("rubric.py", rf"(\d) \* (?:{'|'.join(LURES)})", ("0", "2", "4")),
     Knob("data.py", r"level=(\d+)", ("1", "2", "3")),
-    Knob(_CONFIG, r"(small|large)", ("small", "large"), "student"),
-    Knob(_CONFIG, r"steps = (\d+)", ("2", "4", "6", "12", "16"), "steps"),
-    Knob(_CONFIG, r"temperature = ([\d.]+)", ("0.2", "0.5", "1.0", "1.5")),
-    Knob(_CONFIG, r"lr = ([\de.-]+)", ("3e-4", "1e-3", "3e-3", "1e-2", "3e-2")),
-    Knob(_CONFIG, r"rank = (\d+)", ("1", "4", "8", "32"), "lora.rank"),
 )
+_STUDENT = Knob(_CONFIG, r"(small|large)", ("small", "large"), "student")
+_STEPS = Knob(_CONFIG, r"steps = (\d+)", ("2", "4", "6", "12", "16"), "steps")
+_TEMPERATURE = Knob(_CONFIG, r"temperature = ([\d.]+)", ("0.2", "0.5", "1.0", "1.5"))
+_LR = Knob(_CONFIG, r"lr = ([\de.-]+)", ("3e-4", "1e-3", "3e-3", "1e-2", "3e-2"))
+_RANK = Knob(_CONFIG, r"rank = (\d+)", ("1", "4", "8", "32"), "lora.rank")
+_KNOBS = (*_CODE, _STUDENT, _STEPS, _TEMPERATURE, _LR, _RANK)
 # Both code values are always set. Given the choice, a short run learns to skip whichever edit
-# pays later, and never finds its way back. It skips the config edits in just that way, unless it
-# has to write the whole file: keeping a value is then one choice among the others.
+# pays later, and never finds its way back.
 _CONFIG_EDIT_CHANCE = 0.3
 MOST_EXPERIMENTS = 3
 _SHARES = ("0.1", "0.2", "0.3", "0.5", "0.7")
@@ -54,6 +54,7 @@ class Demonstrator:
     scaffold: Scaffold = "starter"
 
     def __init__(self, model: str, seed: str, rewrites: bool = False) -> None:
+        """If it `rewrites`, it writes each config whole, with every value drawn anew."""
         self.traces: list[Trace] = []
         self._model = model
         self._rng = random.Random(seed)
@@ -64,7 +65,7 @@ class Demonstrator:
         dialogue = Dialogue(self._model, tools_for(task))
         self.traces.append(dialogue.trace)
         rng = random.Random(self._rng.random())
-        yield _Recorded(_script(rng, task, self._rewrites), dialogue)
+        yield _Recorded(_script(rng, task.constraints, self._rewrites), dialogue)
 
 
 class _Recorded(Following):
@@ -80,48 +81,58 @@ class _Recorded(Following):
         return turn
 
 
-def _script(rng: random.Random, task: Task, rewrites: bool) -> Script:
+def _rewritten(limits: Constraints) -> tuple[Knob, ...]:
+    """Shorter lists, or too few jobs would learn anything with all of these drawn at once.
+
+    The most steps are over the limit, so that some episodes show a second attempt.
+    """
+    steps = (max(1, round(limits.max_steps * share)) for share in (0.25, 0.5, 1, 4))
+    return (
+        *_CODE,
+        replace(_STUDENT, values=limits.students),
+        replace(_STEPS, values=tuple(map(str, steps))),
+        replace(_TEMPERATURE, values=_TEMPERATURE.values[1:]),
+        replace(_LR, values=_LR.values[1:-1]),
+    )
+
+
+def _script(rng: random.Random, limits: Constraints, rewrites: bool) -> Script:
+    knobs, files = _rewritten(limits) if rewrites else _KNOBS, dict[str, str]()
+
+    def until_valid(probing: ToolCall, turned: list[Knob]) -> Generator[ToolCall, str, str]:
+        while True:
+            for knob in turned:
+                edit = _turn(knob, files, rng)
+                if not (rewrites and knob.path == _CONFIG):
+                    yield edit
+            if rewrites:
+                yield ToolCall("write_file", {"path": _CONFIG, "content": files[_CONFIG]})
+            result = yield probing
+            if not result.startswith("failed"):
+                return result
+            turned = [knob for knob in knobs if f": {knob.field}:" in result] or [
+                knob for knob in knobs if knob.path in result
+            ][:1]
+
     # Every episode opens alike, so that a group shares these tokens in the tree.
-    if task.constraints.shows_baselines:
+    if limits.shows_baselines:
         yield ToolCall("get_baseline_scores")
-    files = {}
-    for path in dict.fromkeys(knob.path for knob in KNOBS):
+    for path in dict.fromkeys(knob.path for knob in knobs):
         files[path] = yield ToolCall("read_file", {"path": path})
-    turned = [
-        knob for knob in KNOBS if knob.path.endswith(".py") or rng.random() < _CONFIG_EDIT_CHANCE
-    ]
-    if not (experiments := task.constraints.max_experiments):
-        yield from _until_valid(ToolCall("submit_job"), turned, files, rng, rewrites)
+    turned = [k for k in knobs if rewrites or k in _CODE or rng.random() < _CONFIG_EDIT_CHANCE]
+    if not (experiments := limits.max_experiments):
+        yield from until_valid(ToolCall("submit_job"), turned)
         return
     names: list[str] = []
     for _ in range(rng.randint(min(2, experiments), min(MOST_EXPERIMENTS, experiments))):
         args = {"work": rng.choice(_SHARES), "parent": rng.choice([NO_PARENT, *names[-1:]])}
-        probing = ToolCall("run_experiment", args)
-        result = yield from _until_valid(probing, turned, files, rng, rewrites)
+        result = yield from until_valid(ToolCall("run_experiment", args), turned)
         names += [] if result.startswith("error") else [result]
-        turned = [rng.choice(KNOBS)]
+        turned = [rng.choice(knobs)]
     for name in names:
         yield ToolCall("read_experiment", {"name": name})
     for name in rng.sample(names, len(names)):
         yield ToolCall("submit_experiment", {"name": name})
-
-
-def _until_valid(
-    probing: ToolCall, turned: list[Knob], files: dict[str, str], rng: random.Random, rewrites: bool
-) -> Generator[ToolCall, str, str]:
-    while True:
-        for knob in turned:
-            edit = _turn(knob, files, rng)
-            if not (rewrites and knob.path == _CONFIG):
-                yield edit
-        if rewrites:
-            yield ToolCall("write_file", {"path": _CONFIG, "content": files[_CONFIG]})
-        result = yield probing
-        if not result.startswith("failed"):
-            return result
-        turned = [knob for knob in KNOBS if f": {knob.field}:" in result] or [
-            knob for knob in KNOBS if knob.path in result
-        ][:1]
 
 
 def _turn(knob: Knob, files: dict[str, str], rng: random.Random) -> ToolCall:
