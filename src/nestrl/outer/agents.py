@@ -39,9 +39,7 @@ async def open_agent(
 ) -> AsyncIterator[Agent]:
     """Each kind imports its own heavy library, so that the others start quickly."""
     if (agent is None) == (model is None):
-        raise UserError(
-            "give one of --agent (recipe, local, trained, a run or an export) and --model"
-        )
+        raise UserError("give either --agent (recipe, trained, a run and so on) or --model")
     if model is not None:
         from nestrl.agent.policies.api import Endpoint
 

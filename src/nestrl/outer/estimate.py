@@ -10,7 +10,7 @@ from nestrl.types.errors import UserError
 from nestrl.types.settings import Settings
 from nestrl.types.strict import Strict
 
-# The published run cost about $24 for a step of 40 episodes, and $0.13 to $0.37 for a job.
+# An ai-trains-ai run cost about $24 for a step of 40 episodes, and $0.13 to $0.37 for a job.
 _PUBLISHED_USD_PER_EPISODE = 0.60
 _PUBLISHED_USD_PER_JOB = 0.25
 # A guess at an episode of eight turns. Each turn reads the whole conversation again.
@@ -84,7 +84,7 @@ def _per_episode(home: Home, settings: Settings) -> tuple[float, str]:
         bases.append("ladder.json's best rung" if measured else "the published cost of a job")
     if unknown_prices(settings):
         usd += _PUBLISHED_USD_PER_EPISODE - _PUBLISHED_USD_PER_JOB
-        bases.append("the published run's bill in place of Tinker's prices")
+        bases.append("ai-trains-ai's bill in place of Tinker's prices")
     elif prices := _tinker_prices(settings):
         usd += sum((price or 0) * _TOKENS_PER_EPISODE[use] / 1e6 for use, price in prices.items())
         bases.append(f"Tinker's prices at {sum(_TOKENS_PER_EPISODE.values()):,} tokens an episode")

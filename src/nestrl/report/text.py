@@ -24,8 +24,9 @@ def printable(text: str) -> str:
 
 
 def step_line(step: Step) -> str:
+    idle = "" if step.idle_reward is None else f" (idle {step.idle_reward:.2f})"
     line = (
-        f"step {step.step:>3}  reward {_number(step.reward)} (idle {_number(step.idle_reward)})  "
+        f"step {step.step:>3}  reward {_number(step.reward)}{idle}  "
         f"student {_number(step.best_pre)} -> {_number(step.post)}  "
         f"valid {_number(step.valid)}  staleness {step.staleness}"
     )

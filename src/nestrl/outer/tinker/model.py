@@ -16,7 +16,7 @@ from nestrl.types.errors import UserError
 from nestrl.types.records import Trace
 from nestrl.types.training import Learning
 
-# The cookbook's, which the published run used.
+# The cookbook's, which ai-trains-ai used.
 _ADAM = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8}
 
 
