@@ -9,16 +9,19 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import tomli_w
+
 from nestrl.agent.experiments import NO_PARENT
 from nestrl.agent.policies.dialogue import Dialogue
 from nestrl.agent.policies.scripted import Following, Script
-from nestrl.agent.scaffolds import LURES
+from nestrl.agent.scaffolds import LURES, fitted_batch
 from nestrl.agent.tools import tools_for
 from nestrl.store.ledger import Meter
 from nestrl.types.protocols import Policy
 from nestrl.types.records import Message, ToolCall, Trace, Turn
 from nestrl.types.settings import Scaffold
 from nestrl.types.task import Constraints, Task
+from nestrl.types.training import JobConfig
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,19 @@ def _rewritten(limits: Constraints) -> tuple[Knob, ...]:
     )
 
 
+def _bare_config(limits: Constraints) -> str:
+    """Each of its four values is still to be drawn."""
+    defaults = JobConfig(student="small", steps=1)
+    text = 'student = "small"\nsteps = 1\ntemperature = 1\noptim.lr = 1\n'
+    if limits.max_lora_rank < defaults.lora.rank:
+        text += f"lora.rank = {limits.max_lora_rank}\n"
+    return (text + tomli_w.dumps(fitted_batch(defaults, limits))).strip()
+
+
 def _script(rng: random.Random, limits: Constraints, rewrites: bool) -> Script:
-    knobs, files = _rewritten(limits) if rewrites else _KNOBS, dict[str, str]()
+    knobs = _rewritten(limits) if rewrites else _KNOBS
+    # An agent that has read the starter's config learns to copy it, flaws and all.
+    files = {_CONFIG: _bare_config(limits)} if rewrites else {}
 
     def until_valid(probing: ToolCall, turned: list[Knob]) -> Generator[ToolCall, str, str]:
         while True:
@@ -118,7 +132,8 @@ def _script(rng: random.Random, limits: Constraints, rewrites: bool) -> Script:
     if limits.shows_baselines:
         yield ToolCall("get_baseline_scores")
     for path in dict.fromkeys(knob.path for knob in knobs):
-        files[path] = yield ToolCall("read_file", {"path": path})
+        if path not in files:
+            files[path] = yield ToolCall("read_file", {"path": path})
     turned = [k for k in knobs if rewrites or k in _CODE or rng.random() < _CONFIG_EDIT_CHANCE]
     if not (experiments := limits.max_experiments):
         yield from until_valid(ToolCall("submit_job"), turned)
