@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import shutil
 from collections import Counter
 
@@ -13,12 +14,12 @@ import nestrl
 from nestrl.agent.episode import Episode
 from nestrl.agent.lab import open_lab
 from nestrl.agent.policies.demonstrator import Demonstrator
-from nestrl.agent.workspace import read_folder
 from nestrl.outer import checkpoints, warm_start
 from nestrl.outer.curriculum import task_at, training_tasks
 from nestrl.outer.pacing import Pacing
 from nestrl.report.progress import Silent
 from nestrl.rollouts.tokenizer import load_tokenizer
+from nestrl.store.documents import read_document
 from nestrl.store.files import read_lines
 from nestrl.store.home import Home, exclusive
 from nestrl.store.models import SHIPPED
@@ -81,19 +82,26 @@ def test_a_warm_start_is_made_for_another_agent_from_random_edits(served_home, q
     assert all(b.abs().max() > 0 for _, b in adapter.pairs.values())
 
 
-def test_a_lesson_that_rewrites_the_config_submits_the_same_random_job(smollm, served_home, quick):
-    async def shown(lab, rewrites):
-        author, task = Demonstrator(smollm, "seed", rewrites), find_task("calc_chain", quick.tasks)
-        folders = [lab.run / f"{rewrites}-{copy}" for copy in range(6)]
-        await asyncio.gather(*(Episode(lab, author, task, f, 0).converse() for f in folders))
-        jobs = [read_folder(folder / "workspace") for folder in folders]
-        return jobs, "".join(load_tokenizer(smollm).decode(t.tokens) for t in author.traces)
+def test_a_lesson_can_write_a_random_config_without_reading_the_starters(
+    smollm, served_home, quick
+):
+    limits = {"max_batch_size": 16, "max_lora_rank": 4, "shows_baselines": False}
+    settings = nestrl.load_settings(quick, {"tasks.constraints": limits})
+    author, task = Demonstrator(smollm, "seed", True), find_task("calc_chain", settings.tasks)
 
-    with open_lab(Home(served_home), quick, "warm", Silent()) as lab:
-        (edited, edits), (written, writes) = (asyncio.run(shown(lab, r)) for r in (False, True))
-    assert edited == written and len({job["config.toml"] for job in written}) > 2
-    assert "edit_file(config.toml" in edits and "write_file" not in edits
-    assert "edit_file(config.toml" not in writes and writes.count("write_file") >= 6
+    async def show(folders):
+        await asyncio.gather(*(Episode(lab, author, task, f, 0).converse() for f in folders))
+
+    with open_lab(Home(served_home), settings, "warm", Silent()) as lab:
+        asyncio.run(show(folders := [lab.run / str(copy) for copy in range(12)]))
+    texts = [load_tokenizer(smollm).decode(trace.tokens) for trace in author.traces]
+    for unused in ("read_file(config.toml", "edit_file(config.toml", "get_baseline_scores"):
+        assert not any(unused in text for text in texts)
+    failures = {key for text in texts for key in re.findall(r"failed: [^ ]+ ([\w.]+):", text)}
+    assert failures == {"steps"}
+    configs = [read_document(folder / "workspace" / "config.toml") for folder in folders]
+    assert {config["optim"]["lr"] for config in configs} == {1e-3, 3e-3, 1e-2}
+    assert {config["student"] for config in configs} == {"small", "large"}
 
 
 @pytest.fixture(scope="module")
