@@ -97,8 +97,8 @@ def real(plan: Plan, progress: Progress) -> None:
 
 
 def ablate(plan: Plan, progress: Progress) -> None:
-    """Half as long. It shares the first seed's warm start, tasks and job seeds."""
-    seed, steps = plan.seeds[0], {"outer.steps": max(1, plan.settings.outer.steps // 2)}
+    """A third as long. It shares the first seed's warm start, tasks and job seeds."""
+    seed, steps = plan.seeds[0], {"outer.steps": max(1, plan.settings.outer.steps // 3)}
     settings = nestrl.load_settings(plan.settings_of(seed), _WITHOUT_BASELINES | steps)
     start, home = f"{run_name(seed)}@0", plan.home.root
     nestrl.train(ABLATION, start_from=start, settings=settings, home=home, progress=progress)
