@@ -13,7 +13,7 @@ from nestrl.store.profiles import flattened
 from nestrl.types.protocols import Progress
 from nestrl.types.results import Step
 from reproduce.curve import draw
-from reproduce.plan import ABLATION, AGENTS, SIDES, Plan, Side, run_name
+from reproduce.plan import ABLATION, AGENTS, SIDES, Plan, Side, run_name, sealed_name
 
 _END_STEPS = 3
 Rows = Iterator[list[str]]
@@ -50,7 +50,7 @@ def _training(plan: Plan) -> Rows:
 
 def _sealed(plan: Plan) -> Rows:
     def over_seeds(side: Side, agent: str, field: str) -> float | None:
-        results = (plan.evaluation(run_name(seed, "sealed", side, agent)) for seed in plan.seeds)
+        results = (plan.evaluation(sealed_name(seed, side, agent)) for seed in plan.seeds)
         return mean(getattr(result, field) for result in results)
 
     def cell(side: Side, agent: str) -> str:
@@ -77,7 +77,7 @@ def paired_leads(plan: Plan, seed: int, side: Side, rival: str) -> list[float]:
     """An episode that trained no student has no `post`, so its pair is left out."""
 
     def posts(agent: str) -> list[float | None]:
-        episodes = _episodes([plan.home.run(run_name(seed, "sealed", side, agent)) / "episodes"])
+        episodes = _episodes([plan.home.run(sealed_name(seed, side, agent)) / "episodes"])
         return [episode.result.sealed and episode.result.sealed.post for episode in episodes]
 
     pairs = zip(posts("trained"), posts(rival), strict=True)

@@ -70,5 +70,10 @@ class Plan:
         return read_record(self.home.run(name) / "result.json", Evaluation, "delete its folder")
 
 
+def sealed_name(seed: int, side: Side, agent: str) -> str:
+    """Only the trained agent differs from seed to seed, so its rivals are scored once."""
+    return run_name(seed, "sealed", side) if agent == "trained" else f"{agent}-sealed-{side}"
+
+
 def run_name(seed: int, *parts: str | int) -> str:
     return "-".join([f"seed{seed}", *map(str, parts)])

@@ -17,10 +17,10 @@ from nestrl.store.scratch import discard
 from nestrl.tasks.catalog import find_task
 from nestrl.types.protocols import Progress
 from nestrl.types.task import Task
-from reproduce.plan import ABLATION, AGENTS, SIDES, Plan, run_name
+from reproduce.plan import ABLATION, AGENTS, SIDES, Plan, run_name, sealed_name
 from reproduce.search import best_config
 
-# Added to a run's seed, so that no evaluation repeats the job seeds of training or of another.
+# No evaluation repeats the job seeds of training, or those of another stage.
 _SEEDS = {"choice": 1000, "sealed": 2000, "triage": 3000}
 _WITHOUT_BASELINES = {"tasks.constraints.shows_baselines": False, "reward.uplift_share": 0}
 
@@ -36,8 +36,8 @@ def choose(plan: Plan, progress: Progress) -> None:
     with open_lab(plan.home, plan.settings, "choose", progress) as lab:
         for seed in plan.seeds:
             for step in plan.candidates(seed):
-                agent, own = f"{run_name(seed)}@{step}", _lab_for(lab, seed, "choice", step)
-                _evaluate(plan, own, agent, tasks, 1, "hidden")
+                own = _lab_for(lab, "choice", run_name(seed, "choice", step))
+                _evaluate(plan, own, f"{run_name(seed)}@{step}", tasks, 1, "hidden")
             progress.say(f"seed {seed} goes on with step {plan.chosen_step(seed)}")
 
 
@@ -61,7 +61,7 @@ def sealed(plan: Plan, progress: Progress) -> None:
             for name, agent in zip(AGENTS, players, strict=True):
                 base = replace(lab, settings=searched) if name == "searched" else lab
                 for side, each in zip(SIDES, plan.sealed_episodes, strict=True):
-                    own = _lab_for(base, seed, "sealed", side, name)
+                    own = _lab_for(base, "sealed", sealed_name(seed, side, name))
                     _evaluate(plan, own, agent, plan.tasks(side), each, "sealed")
 
 
@@ -70,7 +70,8 @@ def triage(plan: Plan, progress: Progress) -> None:
     with open_lab(plan.home, plan.settings, "triage", progress) as lab:
         for seed in plan.seeds:
             for step in plan.saved_steps(seed):
-                agent, own = f"{run_name(seed)}@{step}", _lab_for(lab, seed, "triage", step)
+                agent = f"{run_name(seed)}@{step}"
+                own = _lab_for(lab, "triage", run_name(seed, "triage", step))
                 _evaluate(plan, own, agent, plan.tasks("triage"), plan.triage_episodes, "hidden")
 
 
@@ -104,10 +105,10 @@ def ablate(plan: Plan, progress: Progress) -> None:
     nestrl.train(ABLATION, start_from=start, settings=settings, home=home, progress=progress)
 
 
-def _lab_for(lab: Lab, seed: int, purpose: str, *parts: str | int) -> Lab:
+def _lab_for(lab: Lab, purpose: str, name: str) -> Lab:
     """An evaluation's own folder and seed, on workers that are already warm."""
-    settings = nestrl.load_settings(lab.settings, {"seed": seed + _SEEDS[purpose]})
-    return replace(lab, run=lab.home.run(run_name(seed, purpose, *parts)), settings=settings)
+    settings = nestrl.load_settings(lab.settings, {"seed": _SEEDS[purpose]})
+    return replace(lab, run=lab.home.run(name), settings=settings)
 
 
 def _evaluate(

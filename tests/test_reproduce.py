@@ -20,7 +20,7 @@ from reported import SMALL, views_in
 from reproduce import search
 from reproduce.__main__ import PROFILE, STAGES
 from reproduce.figures import paired_leads
-from reproduce.plan import AGENTS, Plan
+from reproduce.plan import AGENTS, Plan, sealed_name
 from tiny_agent import tiny_agent
 
 
@@ -57,7 +57,7 @@ def test_neither_triage_nor_a_sealed_split_is_seen_before_the_checkpoint_is_chos
     episodes = [episode for run in runs for episode in episodes_of(run)]
     assert len(episodes) == 8 + 2
     assert {(e.manifest.task.family, e.result.sealed) for e in episodes} == {("room_booking", None)}
-    scored = read_manifest(plan.home.run("seed0-sealed-triage-trained"))
+    scored = read_manifest(plan.home.run("seed0-sealed-triage"))
     assert (scored["agent"], scored["split"]) == (f"seed0@{plan.chosen_step(0)}", "sealed")
 
 
@@ -72,7 +72,7 @@ def test_the_checkpoint_with_the_best_reward_is_chosen(plan, tmp_path):
 
 
 def test_the_agents_are_compared_pair_by_pair_on_the_sealed_split(plan):
-    played = {name: episodes_of(plan.home.run(f"seed0-sealed-training-{name}")) for name in AGENTS}
+    played = {name: episodes_of(plan.home.run(sealed_name(0, "training", name))) for name in AGENTS}
     assert len({tuple(e.manifest.seeds["job"] for e in own) for own in played.values()}) == 1
     pairs = zip(played["trained"], played["recipe"], strict=True)
     leads = [a.result.sealed.post - b.result.sealed.post for a, b in pairs if a.result.student]
@@ -88,7 +88,7 @@ def test_the_ablation_has_no_baselines_and_no_uplift(plan):
 
 
 def test_a_second_time_only_what_is_missing_runs(plan):
-    lost = plan.home.run("seed0-sealed-training-recipe") / "result.json"
+    lost = plan.home.run("seed0-sealed-training") / "result.json"
     before, figures = lost.read_text(), (plan.home.root / "figures.md").read_text()
     others = {p: p.stat().st_mtime_ns for p in plan.home.root.glob("seed0-*/result.json")}
     lost.unlink()
