@@ -14,6 +14,7 @@ import nestrl
 from nestrl.agent.episode import Episode
 from nestrl.agent.lab import open_lab
 from nestrl.agent.policies.demonstrator import Demonstrator
+from nestrl.compute.local import core_count
 from nestrl.outer import checkpoints, warm_start
 from nestrl.outer.curriculum import task_at, training_tasks
 from nestrl.outer.pacing import Pacing
@@ -175,6 +176,15 @@ def test_the_local_agent_writes_its_calls_as_tokens(smollm, served_home, quick):
     turns = [t for t in read_lines(result.run_dir / "trajectory.jsonl") if t["role"] == "assistant"]
     assert "submit_job" in [call["name"] for turn in turns for call in turn["calls"]]
     assert sum(len(turn["logprobs"]) for turn in turns) == result.completion_tokens > 20
+
+
+def test_a_local_agent_leaves_cores_to_the_workers(smollm, served_home, quick):
+    torch.set_num_threads(core_count())
+    try:
+        nestrl.evaluate("calc_chain", agent="local", episodes=1, settings=quick, home=served_home)
+        assert torch.get_num_threads() == max(1, core_count() // 4)
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_the_shipped_agent_trains_good_students(smollm, served_home, quick):

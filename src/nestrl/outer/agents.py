@@ -60,11 +60,12 @@ async def open_agent(
 
 async def _local_agent(lab: Lab, name: str) -> Agent:
     weights = None if name == "local" else _agent_weights(lab, name)
-    from nestrl.agent.policies.local import LocalAgent
+    from nestrl.agent.policies.local import LocalAgent, leave_cores_to_workers
     from nestrl.engine.lora import Adapter
     from nestrl.engine.model import load_model
     from nestrl.outer.warm_start import warm_started
 
+    leave_cores_to_workers()
     if weights is None:
         return LocalAgent(name, lab.settings, await warm_started(lab), lab.settings.seed)
     settings = load_settings(lab.settings, {"agent.model": weights.model})

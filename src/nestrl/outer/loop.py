@@ -5,11 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from nestrl.agent.lab import Lab
-from nestrl.agent.policies.local import LocalAgent
-from nestrl.compute.local import core_count
+from nestrl.agent.policies.local import LocalAgent, leave_cores_to_workers
 from nestrl.engine.learner import Learner
 from nestrl.engine.lora import Adapter
 from nestrl.engine.model import load_model
@@ -27,7 +24,7 @@ from nestrl.types.task import Task
 async def train_agent(lab: Lab, tasks: list[Task], origin: str | None) -> TrainResult:
     """Go on from the run's newest checkpoint, or else from `origin` or the warm start."""
     settings = lab.settings
-    torch.set_num_threads(max(1, core_count() // 4))
+    leave_cores_to_workers()
     lab.jobs.warm_up()
     model = load_model(settings.agent.model, settings.device)
     origin = origin or checkpoints.stored_origin(lab.run)

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import torch
+
 from nestrl.agent.policies.dialogue import Dialogue, TokenPolicy
+from nestrl.compute.local import core_count
 from nestrl.engine.guesses import Guesser
 from nestrl.engine.lora import Adapter
 from nestrl.engine.model import EngineSampler, Example, Past, load_model
@@ -17,6 +20,11 @@ from nestrl.types.task import Task
 
 _KEPT_TOKENS = 8192
 """Enough for the opening turns on each built-in task."""
+
+
+def leave_cores_to_workers() -> None:
+    """Threads that wait for each other on busy cores are many times slower than one."""
+    torch.set_num_threads(max(1, core_count() // 4))
 
 
 class LocalAgent:
