@@ -10,7 +10,7 @@ from nestrl.agent.lab import Agent, Lab
 from nestrl.agent.policies.explorer import Explorer
 from nestrl.agent.policies.scripted import recipe
 from nestrl.agent.tools import tools_for
-from nestrl.outer.checkpoints import find_adapter, has_adapter
+from nestrl.outer.checkpoints import TRAINED, find_adapter, has_adapter
 from nestrl.store.exports import RECORD, Weights, find_weights
 from nestrl.store.ledger import Meter
 from nestrl.store.profiles import load_settings
@@ -75,14 +75,16 @@ async def _local_agent(lab: Lab, name: str) -> Agent:
 
 
 def _agent_weights(lab: Lab, name: str) -> Weights:
-    """An export or a Hub name brings its own base model. A checkpoint runs on `agent.model`."""
+    """A checkpoint runs on `agent.model`. Any other weights bring their own base model."""
     folder = Path(name).expanduser()
     weights = None if has_adapter(folder) else find_weights(name)
     if weights is None:
         folder = find_adapter(lab.home, name)
-        is_export = (folder / RECORD).is_file()
+        has_own_base = (folder / RECORD).is_file() or folder == TRAINED
         weights = (
-            Weights.at(folder) if is_export else Weights(folder, lab.settings.agent.model, folder)
+            Weights.at(folder)
+            if has_own_base
+            else Weights(folder, lab.settings.agent.model, folder)
         )
     if weights.is_student:
         raise UserError(f"--agent {name}: this is a student; use it with `nestrl predict`")

@@ -32,6 +32,7 @@ _MAY_CHANGE = (
     "tinker.",
 )
 _RESTORE = "restore it from a copy, or start a new run with --from"
+TRAINED = SHIPPED / "agent-trained"
 TINKER_STATE = "tinker.json"
 """Where a checkpoint has this in place of `learner.pt`, the weights and optimizer are on Tinker."""
 
@@ -196,7 +197,7 @@ def _find_folder(home: Home, name: str) -> Path:
     run, _, step = name.partition("@")
     saved = checkpoints(home.root / run) or checkpoints(Path(run).expanduser())
     if not saved and name == "trained":
-        return SHIPPED / "agent-trained"
+        return TRAINED
     if not saved:
         raise UserError(f"no run or adapter {run!r} in {home.root} or here; check it and --home")
     if step and not (step.isdecimal() and int(step) in saved):
