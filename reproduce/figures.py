@@ -78,7 +78,7 @@ def paired_leads(plan: Plan, seed: int, side: Side, rival: str) -> list[float]:
 
     def posts(agent: str) -> list[float | None]:
         episodes = _episodes([plan.home.run(sealed_name(seed, side, agent)) / "episodes"])
-        return [episode.result.sealed and episode.result.sealed.post for episode in episodes]
+        return [e.result.sealed.post if e.result.sealed else None for e in episodes]
 
     pairs = zip(posts("trained"), posts(rival), strict=True)
     return [ours - theirs for ours, theirs in pairs if ours is not None and theirs is not None]
