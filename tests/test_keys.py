@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from nestrl.store.keys import find_key, require_key
+from nestrl.store.keys import find_key, read_dot_env, require_key
 from nestrl.types.errors import UserError
 
 NAME = "OPENROUTER_API_KEY"
@@ -39,6 +39,11 @@ def test_a_file_is_read_as_people_save_it(line, encoding):
 def test_lines_copied_from_other_shells_are_read(text):
     Path(".env").write_text(text, encoding="utf-8")
     assert require_key(NAME).get_secret_value() == "sk-abc"
+
+
+def test_other_values_keep_their_spaces():
+    Path(".env").write_text('$env:PHRASE = "two  spaces"\nLINES="a\tb\nc"\n')
+    assert read_dot_env() == {"PHRASE": "two  spaces", "LINES": "a\tb\nc"}
 
 
 @pytest.mark.parametrize(("exported", "found"), [("sk-env\n", "sk-env"), (" ", "sk-file")])

@@ -62,7 +62,9 @@ def crm():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.status = [], None
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        Path(".env").write_text(f"CRM_TOKEN={TOKEN}\nCRM_URL=http://127.0.0.1:{server.server_port}")
+        Path(".env").write_text(
+            f"set CRM_TOKEN={TOKEN}\nCRM_URL=http://127.0.0.1:{server.server_port}"
+        )
         Path("tools.py").write_text(CRM)
         write_rows("a.csv", [(f"help with {a} please", f"{p}_desk") for a, p in PLANS.items()])
         yield server

@@ -24,9 +24,9 @@ KEY_NAMES = (
 )
 # Lines copied from cmd, PowerShell, fish, csh or YAML. Each pattern finds a name and a value.
 _OTHER_FORMS = (
-    r'set +"(\w+)=(.*)"',
-    r"(?:set(?:x|env)? +(?:-\w+ +)*|\$env:)(\w+)(?: *= *| +)(.*?);?",
-    r"(\w+): +(.*)",
+    r'set\s+"(\w+)=(.*)"',
+    r"(?:set(?:x|env)?\s+(?:-\w+\s+)*|\$env:)(\w+)(?:\s*=\s*|\s+)(.*?);?",
+    r"(\w+):\s+(.*)",
 )
 
 
@@ -46,17 +46,21 @@ def require_key(name: str) -> SecretStr:
     return key
 
 
-def _from_file(name: str) -> str:
+def read_dot_env() -> dict[str, str]:
     path = Path(".env")
     # Some people give this name to a virtual environment.
     if not path.exists() or path.is_dir():
-        return ""
-    # No key holds a space, and dotenv's time grows with the square of a run of them.
-    lines = re.sub(r"[^\S\n]+", " ", unfenced(read_user_text(path))).split("\n")
+        return {}
+    # dotenv's time grows with the square of a run of spaces.
+    lines = re.sub(r"[^\S\n]{16,}", " ", unfenced(read_user_text(path))).split("\n")
     text = "\n".join(map(_as_assignment, lines))
     values = dotenv_values(stream=io.StringIO(text), interpolate=False)
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _from_file(name: str) -> str:
     given = {
-        key: (value or "").strip() for key, value in values.items() if key.upper() == name.upper()
+        key: value.strip() for key, value in read_dot_env().items() if key.upper() == name.upper()
     }
     return given.get(name) or next(filter(None, reversed(given.values())), "")
 

@@ -3,7 +3,6 @@
 A process can be stopped when a call takes too long, and it keeps `.env` out of our own environment.
 """
 
-import io
 import json
 import os
 import select
@@ -15,9 +14,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from dotenv import dotenv_values
-
-from nestrl.store.documents import read_user_text
+from nestrl.store.keys import read_dot_env
 from nestrl.types.errors import Fault, UserError
 
 _LOAD_SECONDS = 120.0
@@ -73,7 +70,7 @@ class UserProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=_dot_env() | os.environ,
+            env=read_dot_env() | os.environ,
         )
         weakref.finalize(self, _end, self._process)
         try:
@@ -121,10 +118,3 @@ class UserProcess:
 def _end(process: subprocess.Popen[bytes]) -> None:
     with process:
         process.kill()
-
-
-def _dot_env() -> dict[str, str]:
-    path = Path(".env")
-    text = read_user_text(path) if path.is_file() else ""
-    values = dotenv_values(stream=io.StringIO(text), interpolate=False)
-    return {name: value for name, value in values.items() if value is not None}
