@@ -1,17 +1,16 @@
 """What the agent is told: its opening messages, and `INSTRUCTIONS.md`."""
 
-import functools
 import inspect
 from collections.abc import Iterator
 from typing import get_args
 
-import jinja2
 from pydantic import BaseModel
 
 from nestrl.agent.scaffolds import TEMPLATES
 from nestrl.jobs.prime_rl.limits import NOTE as PRIME_RL_NOTE
 from nestrl.jobs.probe import config_type, max_prompt_characters
 from nestrl.rollouts.prompt_format import as_lines, exchange_lines
+from nestrl.store.templates import load_template
 from nestrl.tasks.family import Family
 from nestrl.tasks.outside.family import OutsideFamily
 from nestrl.tasks.rows import family_of
@@ -45,7 +44,7 @@ def opening(task: Task) -> list[Message]:
 def instructions(task: Task, settings: Settings, salt: str) -> str:
     family = family_of(task)
     dev = split_problems(task, "dev", salt)[:_EXAMPLES]
-    return _template().render(
+    return load_template(TEMPLATES / "INSTRUCTIONS.md.j2").render(
         task=task,
         specs=family.specs,
         max_turns=family.max_turns(task.level),
@@ -101,14 +100,3 @@ def _surface(
             meaning += f" One of {', '.join(choices)}."
         default = "required" if field.is_required() else getattr(defaults, name, field.default)
         yield prefix + name, str(default), meaning
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    jinja = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(TEMPLATES),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    return jinja.get_template("INSTRUCTIONS.md.j2")

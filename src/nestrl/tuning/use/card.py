@@ -7,21 +7,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from nestrl.outer.checkpoints import read_steps
 from nestrl.report.text import printable
 from nestrl.rollouts.prompt_format import PromptFormat
 from nestrl.scoring.intervals import interval, mean, score_interval
 from nestrl.store.exports import OWN_BASE
 from nestrl.store.formats import read_stored
+from nestrl.store.templates import load_template
 from nestrl.tuning.use.folder import hub_name
 from nestrl.tuning.use.source import Source
 from nestrl.types.results import Interval, TuneResult
 from nestrl.types.settings import Settings
 from nestrl.types.task import Task
 
-_TEMPLATES = Path(__file__).parent / "templates"
+_TEMPLATE = Path(__file__).parent / "templates" / "card.md.j2"
 Figure = tuple[str, float, Interval | None]
 
 
@@ -41,14 +40,8 @@ def model_card(
         measured, figures = _agent_figures(source)
     else:
         measured, figures = _tune_figures(tune) if tune else _episode_figures(source, tasks)
-    jinja = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    jinja.filters |= {"text": as_text, "quoted": json.dumps, "figure": "{:.3f}".format}
-    return jinja.get_template("card.md.j2").render(
+    template = load_template(_TEMPLATE, text=as_text, quoted=json.dumps, figure="{:.3f}".format)
+    return template.render(
         record,
         name=source.name,
         is_agent=is_agent,
