@@ -36,7 +36,7 @@ def test_costs_are_by_run_and_kind_and_unknown_is_not_zero(tmp_path):
         Ledger(path, run).record(kind, usd)
     found = [(s.run, s.kind, s.usd, s.unpriced) for s in spends(path)]
     assert found == [("a", "pod", 3, 0), ("a", "tinker", 0, 1), ("b", "pod", 4, 0)]
-    assert describe_spends(spends(path)).endswith("$7.0000  and 1 lines of unknown cost")
+    assert describe_spends(spends(path)).endswith("$7.0000  lines of unknown cost: 1")
 
 
 def test_a_capped_run_asks_for_unknown_prices_before_it_starts(tmp_path):

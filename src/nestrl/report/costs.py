@@ -38,7 +38,7 @@ def spends(ledger: Path) -> list[Spend]:
 def describe_spends(found: Sequence[Spend]) -> str:
     def row(run: str, kind: str, parts: Sequence[Spend]) -> tuple[str, ...]:
         unpriced = sum(part.unpriced for part in parts)
-        more = f"and {unpriced} lines of unknown cost" if unpriced else ""
+        more = f"lines of unknown cost: {unpriced}" if unpriced else ""
         return run, kind, f"${sum(part.usd for part in parts):.4f}", more
 
     rows = [row(spend.run, spend.kind, [spend]) for spend in found]
