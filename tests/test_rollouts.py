@@ -164,12 +164,14 @@ def test_xml_turns_are_the_tokens_that_the_cookbook_renders(qwen3_5):
 
 
 def test_a_hub_models_tokenizer_loads_without_its_weights(qwen, monkeypatch, tmp_path):
-    def download(name, allow_patterns, ignore_patterns):
+    def download(name, revision, allow_patterns, ignore_patterns):
+        assert revision == "c0ffee"
         for pattern in allow_patterns:
             for path in Path(qwen).glob(pattern):
                 shutil.copy(path, tmp_path)
         return tmp_path
 
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file: f"c0ffee/{file}")
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert load_tokenizer("some/large-model").markup("ab") == load_tokenizer(qwen).markup("ab")
     assert not list(tmp_path.glob("*.safetensors"))

@@ -25,7 +25,7 @@ def portable_name(name: str) -> str:
 
 
 def _from_hub(name: str, files: list[str]) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
     try:
@@ -33,7 +33,12 @@ def _from_hub(name: str, files: list[str]) -> Path:
         weights = try_to_load_from_cache(name, "model.safetensors")
         if isinstance(weights, str) and Path(weights).with_name("tokenizer.json").is_file():
             return Path(weights).parent
-        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*"))
+        # The commit is the config's, as in transformers: a mirror may list one that it lacks.
+        commit = Path(hf_hub_download(name, "config.json")).parent.name
+        folder = snapshot_download(
+            name, revision=commit, allow_patterns=files, ignore_patterns="*/*"
+        )
+        return Path(folder)
     except (HFValidationError, RepositoryNotFoundError):
         raise UserError(f"no model {name!r}; give a Hugging Face name or a model folder") from None
     except OSError as error:
