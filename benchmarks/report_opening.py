@@ -63,12 +63,13 @@ def opening(browser, file, is_report):
         page.goto(file.as_uri(), wait_until="commit")
         if not is_report:
             return [when("() => document.readyState == 'complete' && performance.now()")]
+        text = when("() => performance.getEntriesByName('first-contentful-paint')[0]?.startTime")
         in_sight = when(_IN_SIGHT, "#page")
         every = when("() => document.body.ariaBusy == 'false' && performance.now()")
         link = page.locator("#episodes tbody tr", has_text="trained").first
         clicked = link.evaluate("(row) => (row.click(), performance.now())") / 1000
         wall, cpu = when(_IN_SIGHT, "#drawer")
-        return [in_sight, every, (wall - clicked, cpu - every[1])]
+        return [text, in_sight, every, (wall - clicked, cpu - every[1])]
 
 
 def main():
@@ -93,7 +94,7 @@ def main():
         for page, labels in {
             "blank": ["a blank page"],
             "plotly": ["Plotly alone"],
-            "report": ["the report's first screen", "all its charts", "then an episode"],
+            "report": ["the report's text", "charts in sight", "all its charts", "then an episode"],
         }.items():
             file = folder / f"{page}.html"
             times = [opening(browser, file, page == "report") for _ in range(given.runs)]

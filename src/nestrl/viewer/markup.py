@@ -38,7 +38,8 @@ def html(data: Mapping[str, Any]) -> bytes:
     """Each entry of `data` is unpacked when first needed. With none, the page asks its server."""
     library = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
     own = "".join(_asset(f"{name}.js") for name in _SCRIPTS)
-    scripts = (library, f'(() => {{\n"use strict";\n{own}}})();')
+    program = f'(() => {{\n"use strict";\n{own}}})();'
+    scripts = (library, program)
     hashes = " ".join(f"'sha256-{_base64(hashlib.sha256(s.encode()).digest())}'" for s in scripts)
     policy = f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:"
     packed = {name: _base64(gzip.compress(to_json(v), 6, mtime=0)) for name, v in data.items()}
@@ -46,7 +47,8 @@ def html(data: Mapping[str, Any]) -> bytes:
         policy=policy if data else f"{policy}; connect-src 'self'",
         style=_asset("page.css") + _asset("episode.css"),
         data="".join(f'<script type="text/plain" id="{n}">{p}</script>' for n, p in packed.items()),
-        scripts="".join(f"<script>{script}</script>" for script in scripts),
+        library=library,
+        program=program,
     )
     return page.encode()
 

@@ -103,6 +103,16 @@ function plot(key, traces, { x, y, height = 250, onClick, ...more } = {}) {
   return h(".plot", { figure, "data-key": key, "data-clicks": !!onClick, style: `min-height: ${height}px` });
 }
 
+// Plotly can take seconds to start, so it waits until the text and tables are painted.
+function startPlotly(then) {
+  requestAnimationFrame(() =>
+    setTimeout(() => {
+      if (!window.Plotly) document.head.append(h("script", document.getElementById("library").textContent));
+      then();
+    }),
+  );
+}
+
 let drawing;
 
 // One plot a task, those in sight first, so that a long page answers at once.
@@ -127,5 +137,6 @@ function drawPlots() {
     if (isNew) element.on("plotly_click", ({ points }) => element.figure.onClick?.(points[0]));
   };
   document.body.ariaBusy = "true";
-  drawing = setTimeout(next);
+  if (window.Plotly) drawing = setTimeout(next);
+  else startPlotly(drawPlots);
 }
