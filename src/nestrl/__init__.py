@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nestrl.api import baselines, episode, evaluate, job, noise, replay, train, tune
+    from nestrl.api.research import baselines, episode, evaluate, job, noise, replay, train
+    from nestrl.api.tuning import tune
     from nestrl.sandbox.student_code import run_code
     from nestrl.serving.export import Exported, export
     from nestrl.serving.predict import Predicted, predict
@@ -16,9 +17,9 @@ if TYPE_CHECKING:
         Noise,
         Replay,
         TrainResult,
-        TuneResult,
     )
     from nestrl.types.settings import Settings
+    from nestrl.types.tuning import TuneResult
     from nestrl.viewer.page import Report, write_report
 
 __all__ = [
@@ -54,9 +55,11 @@ _MODULES = (
     "types.errors",
     "types.settings",
     "types.results",
+    "types.tuning",
     "store.profiles",
     "sandbox.student_code",
-    "api",
+    "api.research",
+    "api.tuning",
     "viewer.page",
     "serving.predict",
     "serving.export",

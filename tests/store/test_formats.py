@@ -29,9 +29,10 @@ from nestrl.store.profiles import load_settings, with_profile
 from nestrl.tasks.catalog import find_task
 from nestrl.tasks.rows import read_rows
 from nestrl.tasks.user.tools import UserTools
-from nestrl.types.results import Evaluation, Noise, TuneResult
+from nestrl.types.results import Evaluation, Noise
 from nestrl.types.settings import TaskSettings
 from nestrl.types.task import CallLimits, Task
+from nestrl.types.tuning import TuneResult
 from stored_formats import FORMAT_1, QUEUED, RUNNING, TRAINED, copy_of_home
 
 EPISODE, TRAIN, LEASE = Path("home/episode"), Path("home/train"), Lease(RUNNING, "worker")

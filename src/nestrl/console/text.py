@@ -18,11 +18,11 @@ from nestrl.types.results import (
     Spend,
     Step,
     TrainResult,
-    TuneResult,
 )
 from nestrl.types.settings import RewardSettings
 from nestrl.types.strict import one_line, printable
 from nestrl.types.task import Task
+from nestrl.types.tuning import TuneResult
 
 Row = Sequence[object]
 _BARS = "▁▂▃▄▅▆▇█"

@@ -21,10 +21,11 @@ from nestrl.store.models import model_config, model_folder
 from nestrl.store.runs import TINKER_STATE
 from nestrl.tasks.module_family import standalone
 from nestrl.tuning.data.cutting import fitted
-from nestrl.types.results import EpisodeResult, Interval, TuneResult
+from nestrl.types.results import EpisodeResult, Interval
 from nestrl.types.settings import Settings
 from nestrl.types.strict import Record, printable
 from nestrl.types.task import Task
+from nestrl.types.tuning import TuneResult
 
 _TEMPLATE = Path(__file__).parent / "templates" / "card.md.j2"
 Figure = tuple[str, float, Interval | None]

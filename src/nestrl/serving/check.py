@@ -25,8 +25,8 @@ from nestrl.tasks.families import family_of
 from nestrl.tasks.splits import split_problems
 from nestrl.types.errors import Fault
 from nestrl.types.records import Progress, Sampler, Sampling
-from nestrl.types.results import ScoredRow
 from nestrl.types.task import Task
+from nestrl.types.tuning import ScoredRow
 
 _ROWS_AT_ONCE = 16
 _AGENT_TASKS = 3

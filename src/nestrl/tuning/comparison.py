@@ -10,8 +10,8 @@ from nestrl.rollouts.tokenizer import load_tokenizer
 from nestrl.tasks.rows import rows_family
 from nestrl.tuning.data.examples import Example
 from nestrl.types.records import Problem, Transcript
-from nestrl.types.results import LabelErrors, ScoredRow, TuneResult
 from nestrl.types.task import Task
+from nestrl.types.tuning import LabelErrors, ScoredRow, TuneResult
 
 _MAX_SHOTS = 20
 _SHOT_CHARACTERS = 3000

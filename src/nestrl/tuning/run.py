@@ -34,9 +34,9 @@ from nestrl.tuning.solutions.written import read_written
 from nestrl.types.errors import Fault, UserError
 from nestrl.types.job import Job, JobResult, Prediction
 from nestrl.types.records import Problem
-from nestrl.types.results import ScoredRow, TuneResult
 from nestrl.types.settings import Settings
 from nestrl.types.task import Task
+from nestrl.types.tuning import ScoredRow, TuneResult
 
 _WORST = 10
 _NONSENSE = "no idea"

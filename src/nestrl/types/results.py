@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from nestrl.types.job import CurvePoint, Prediction
+from nestrl.types.job import CurvePoint
 from nestrl.types.strict import Strict
 from nestrl.types.training import StudentSize
 
@@ -147,63 +147,6 @@ class Evaluation(Summary):
     """Why there are fewer episodes than were asked for."""
     unscored_tasks: tuple[str, ...] = ()
     """The tasks that the means lack, since faults or the budget left them no episode."""
-
-
-class ScoredRow(Prediction):
-    """A line of a tune's `predictions.jsonl`."""
-
-    format: Literal[1] = 1
-    place: str
-    """Where the row is in its file."""
-    prompt: str
-    expected: str
-
-
-class LabelErrors(Strict):
-    label: str
-    rows: int
-    errors: int
-    taken_for: dict[str, int]
-    """The wrong answers, the commonest first."""
-
-
-class TuneResult(Strict):
-    """What came of a tune. Scores are on the sealed split, and null where not measured."""
-
-    run_dir: Path | None = None
-    rows: int
-    inputs: tuple[str, ...]
-    label: str
-    labels: tuple[str, ...] | None
-    """The possible answers, or null where they are free text."""
-    scorer: str
-    splits: dict[str, int]
-    counts: dict[str, int]
-    """What reading the file found: duplicates, cut rows and so on."""
-    notes: tuple[str, ...]
-    student: str
-    outcome: Outcome | None = None
-    cause: str | None = None
-    pre: float | None = None
-    post: float | None = None
-    post_ci: Interval | None = None
-    majority: float | None = None
-    few_shot: float | None = None
-    tfidf: float | None = None
-    verdict: str | None = None
-    errors_by_label: tuple[LabelErrors, ...] = ()
-    worst: tuple[ScoredRow, ...] = ()
-    cost_usd: float | None = 0.0
-
-    def rivals(self) -> dict[str, float]:
-        """The scores that needed no tuning, by name."""
-        scores = {
-            "TF-IDF with logistic regression": self.tfidf,
-            "the few-shot student": self.few_shot,
-            "the untrained student": self.pre,
-            "the commonest answer": self.majority,
-        }
-        return {name: score for name, score in scores.items() if score is not None}
 
 
 class Spend(Strict):

@@ -12,15 +12,8 @@ from nestrl.scoring.intervals import SCORE_RANGE, UNBOUNDED, Strata, interval, m
 from nestrl.store.home import read_manifest
 from nestrl.store.profiles import flattened
 from nestrl.tasks import scorers
-from nestrl.types.results import (
-    EpisodeResult,
-    Evaluation,
-    Interval,
-    Noise,
-    ScoredRow,
-    Step,
-    TuneResult,
-)
+from nestrl.types.results import EpisodeResult, Evaluation, Interval, Noise, Step
+from nestrl.types.tuning import ScoredRow, TuneResult
 from nestrl.viewer.episodes import Played, cut
 from nestrl.viewer.reading import Warnings
 

@@ -1,11 +1,9 @@
-"""The Python API. Each function is one command, and imports only what that command needs."""
+"""The functions that play episodes, and train and measure agents."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 from nestrl.agent_env.context import RunContext, open_run
 from nestrl.agent_env.episode import Episode
@@ -13,6 +11,7 @@ from nestrl.agent_env.saved import SavedEpisode, episode_in
 from nestrl.agent_env.workspace import read_folder
 from nestrl.agents.role import as_trained
 from nestrl.agents.scripted import AS_IT_IS, recipe_files
+from nestrl.api.blocking import finish
 from nestrl.console.curve import draw_student_curve
 from nestrl.console.progress import Silent
 from nestrl.evaluation.evaluate import evaluate_agent, measure_noise
@@ -31,12 +30,11 @@ from nestrl.tasks.catalog import built_in_tasks, find_task, find_tasks
 from nestrl.tasks.families import CORE
 from nestrl.types.errors import UserError
 from nestrl.types.records import Progress
-from nestrl.types.results import EpisodeResult, Evaluation, Noise, Replay, TrainResult, TuneResult
+from nestrl.types.results import EpisodeResult, Evaluation, Noise, Replay, TrainResult
 from nestrl.types.settings import Settings
 from nestrl.types.training import StudentSize
 
 Folder = str | Path
-T = TypeVar("T")
 
 
 def episode(
@@ -59,7 +57,7 @@ def episode(
             return await Episode(ctx, player, found, ctx.run, seed, watched=True).play()
 
     with open_run(Home(home), settings, "episode", progress or Silent(), most_jobs=3) as ctx:
-        return _with_picture(_finish(play(ctx)))
+        return _with_picture(finish(play(ctx)))
 
 
 def job(
@@ -76,7 +74,7 @@ def job(
     with open_run(Home(home), settings, "job", progress or Silent(), most_jobs=3) as ctx:
         seed = job_seed(settings.seed, 0)
         one = Episode(ctx, AS_IT_IS, found, ctx.run, seed, files=files, watched=True)
-        return _with_picture(_finish(one.play()))
+        return _with_picture(finish(one.play()))
 
 
 def train(
@@ -107,7 +105,7 @@ def train(
     tasks = checked_plan(home_, name, settings, start_from)
     origin = start_from or checkpoints.stored_origin(run)
     with exclusive(run), open_run(home_, settings, run, progress or Silent()) as ctx:
-        return _finish(find_agent_trainer(settings).train(ctx, tasks, origin))
+        return finish(find_agent_trainer(settings).train(ctx, tasks, origin))
 
 
 def evaluate(
@@ -138,7 +136,7 @@ def evaluate(
             return await evaluate_agent(ctx, player, found, episodes, split)
 
     with open_run(Home(home), settings, "evaluate", progress or Silent()) as ctx:
-        return _finish(play(ctx))
+        return finish(play(ctx))
 
 
 def replay(
@@ -157,7 +155,7 @@ def replay(
     settings = settings or saved.settings
     saved.require_trust(Home(home), settings, trust)
     with open_run(Home(home), settings, "replay", progress or Silent(), most_jobs=3) as ctx:
-        return _finish(replay_episode(ctx, saved))
+        return finish(replay_episode(ctx, saved))
 
 
 def noise(
@@ -186,7 +184,7 @@ def noise(
     else:
         files = recipe_files(found, settings.recipe)
     with open_run(Home(home), settings, "noise", progress or Silent()) as ctx:
-        return _finish(measure_noise(ctx, found, files, seeds))
+        return finish(measure_noise(ctx, found, files, seeds))
 
 
 def baselines(
@@ -212,74 +210,7 @@ def baselines(
         return scores
 
     with open_run(Home(home), settings, "baselines", progress or Silent()) as ctx:
-        return _finish(measure(ctx))
-
-
-def tune(
-    file: str | Path,
-    *,
-    inputs: Sequence[str] | str = (),
-    label: str | None = None,
-    test: str | Path | None = None,
-    tools: str | Path | None = None,
-    student: str | None = None,
-    scorer: str | None = None,
-    teacher: str | None = None,
-    examples: str | Path | None = None,
-    agent: str | None = None,
-    model: str | None = None,
-    base_url: str | None = None,
-    agree: bool = False,
-    dry_run: bool = False,
-    settings: Settings | None = None,
-    home: Folder = "runs",
-    progress: Progress | None = None,
-) -> TuneResult:
-    """Tune a student on the rows of `file`, and score it on rows that it has not seen.
-
-    Rows go to a remote `model` or `teacher` only with `agree`.
-    The profile is `cpu` unless `settings` are given.
-    """
-    from nestrl.tuning import run
-    from nestrl.tuning.request import Request
-
-    settings = settings or load_settings("cpu")
-    if student:
-        settings = load_settings(settings, {"students.small": student})
-    request = Request(
-        Path(file).expanduser(), _path(tools), _path(examples), teacher, agent, model, base_url
-    )
-    columns = [inputs] if isinstance(inputs, str) else inputs
-    data = run.prepare(request, columns, label, _path(test), scorer, settings)
-    if dry_run:
-        return run.read_only(data, settings)
-    if (notice := request.notice(settings, home)) and not agree:
-        raise UserError(f"{notice}, which you have not agreed to; give --yes to agree")
-    with open_run(Home(home), settings, "tune", progress or Silent(), most_jobs=3) as ctx:
-        return _finish(run.tune(ctx, request, data))
-
-
-def _path(name: str | Path | None) -> Path | None:
-    return None if name is None else Path(name).expanduser()
-
-
-def _finish(work: Coroutine[Any, Any, T]) -> T:
-    """A notebook already runs an event loop, so there the work gets a thread of its own."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        in_notebook = False
-    else:
-        in_notebook = True
-    if not in_notebook:
-        return asyncio.run(work)
-    with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as pool:
-        task = loop.create_task(work)
-        try:
-            return pool.submit(loop.run_until_complete, task).result()
-        except KeyboardInterrupt:
-            loop.call_soon_threadsafe(task.cancel)
-            raise
+        return finish(measure(ctx))
 
 
 def _with_picture(result: EpisodeResult) -> EpisodeResult:
