@@ -1,13 +1,22 @@
 """An agent's conversation as the tokens of a model, whether it is sampled here or on Tinker."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from itertools import takewhile
 
 from nestrl.agent_env.tools import TOOLS
 from nestrl.agents.file_syntax import FileSyntax
 from nestrl.rollouts.syntax import Syntax, syntax_for
 from nestrl.rollouts.tokenizer import load_tokenizer
-from nestrl.types.records import Completion, Message, Tokens, ToolCall, ToolSpec, Trace, Turn, Usage
+from nestrl.types.records import (
+    Completion,
+    Message,
+    Tokens,
+    ToolCall,
+    ToolSpec,
+    Trace,
+    Turn,
+    Usage,
+    shared_length,
+)
 from nestrl.types.settings import AgentSettings, Role
 from nestrl.types.task import Task
 
@@ -49,19 +58,14 @@ class Dialogue:
         before, own, forks = list(self.trace.tokens), self.syntax.write(call), []
         self.speak(own)
         for turns in ([self.syntax.write(one) for one in calls] for calls in choices):
-            start = _shared(turns)
-            end = _shared([turn[start:][::-1] for turn in turns]) - 1
+            start = shared_length(turns)
+            end = shared_length([turn[start:][::-1] for turn in turns]) - 1
             for turn in turns if len(set(turns)) > 1 else ():
                 forks.append(fork := Trace([*before, *turn[:start]]))
                 fork.write(turn[start : len(turn) - end])
                 if turn == own:
                     self.trace.sampled = sorted(set(self.trace.sampled) - set(fork.sampled))
         return forks
-
-
-def _shared(turns: Sequence[Tokens]) -> int:
-    """The length of the prefix that all the turns have."""
-    return sum(takewhile(bool, (len(set(place)) == 1 for place in zip(*turns, strict=False))))
 
 
 def agent_syntax(model: str, tools: Sequence[ToolSpec], role: Role) -> Syntax:

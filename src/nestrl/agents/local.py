@@ -37,9 +37,16 @@ def leave_cores_to_workers() -> None:
 class LocalAgent:
     """One version of the weights. Its open conversations take each turn as one batch."""
 
-    def __init__(self, name: str, settings: Settings, adapter: Adapter | None, seed: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        adapter: Adapter | None,
+        seed: int,
+        prefix_cache: PrefixCache | None = None,
+    ) -> None:
         leave_cores_to_workers()
-        self.prefix_cache = PrefixCache(_KEPT_TOKENS, drafter := NgramDrafter())
+        self.prefix_cache = prefix_cache or PrefixCache(_KEPT_TOKENS, drafter := NgramDrafter())
         """A later version of the weights may take this over, once these conversations end."""
         self.name = name
         self.examples: dict[str, Example] = {}
@@ -52,7 +59,7 @@ class LocalAgent:
         syntax = Dialogue(config.model, role=config.role).syntax
         stop = syntax.stop
         self._how = Sampling(config.temperature, config.max_turn_tokens, stop, min_p=config.min_p)
-        if config.role == "writer":
+        if config.role == "writer" and prefix_cache is None:
             # Conversations in one batch come to these files together, too late to draft each other.
             drafter.observe((syntax.write(call), 1) for call in writes(usual_files()))
         self._sampler: EngineSampler | None = None

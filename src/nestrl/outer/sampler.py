@@ -91,10 +91,8 @@ class GroupSampler:
         """Play one step's conversations as a batch, and start their jobs."""
         journal, settings, version = self._journal, self._ctx.settings, self._journal.step
         seed = job_seed(settings.seed, journal.next_group)
-        agent = LocalAgent(journal.agent_name, settings, self._weights, seed)
-        if self._agent:
-            agent.prefix_cache = self._agent.prefix_cache
-        self._agent = agent
+        kept = self._agent.prefix_cache if self._agent else None
+        self._agent = agent = LocalAgent(journal.agent_name, settings, self._weights, seed, kept)
         groups = dict(journal.new_group(agent) for _ in range(self._config.groups))
         await asyncio.gather(*(e.converse() for episodes in groups.values() for e in episodes))
         for name, episodes in groups.items():
