@@ -16,42 +16,24 @@ import time
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 from workloads import MODEL, processor
 
 from nestrl.engine.cores import using_idle_cores
 from nestrl.engine.model import load_model
 from nestrl.engine.processor import resolve_precision
-from nestrl.store.models import model_config, model_folder
+from nestrl.serving.gguf_file import finish, model_writer
+from nestrl.store.models import model_folder
 from nestrl.types.records import Sampling
 
 PROGRAM, PROMPT, WRITTEN = "llama-batched-bench", 64, 64
 
 
-def write_gguf(path, precision):
-    """The model's shapes and weights, for timing only: it has no tokenizer, nor RoPE's order."""
-    import gguf
-
-    config, writer = model_config(model_folder(MODEL)), gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_vocab_size(config["vocab_size"])
+def write_gguf(path):
+    """The model's shapes and weights, with no tokenizer."""
+    writer = model_writer(AutoModelForCausalLM.from_pretrained(model_folder(MODEL)), path)
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    matrices = gguf.GGMLQuantizationType["BF16" if precision == "bf16" else "F16"]
-    for name, tensor in load_file(model_folder(MODEL) / "model.safetensors").items():
-        kind = matrices if tensor.ndim == 2 else gguf.GGMLQuantizationType.F32
-        data = gguf.quantize(tensor.float().numpy(), kind)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
 
 
 def llama_seconds(path, batch, threads, flash):
@@ -80,11 +62,11 @@ def main():
     if not shutil.which(PROGRAM):
         return print(f"{PROGRAM} is not on PATH, so sampling is not compared with llama.cpp")
     torch.set_num_threads(1)
-    model = load_model(MODEL, "cpu", precision := resolve_precision("auto", "cpu"))
+    model = load_model(MODEL, "cpu", resolve_precision("auto", "cpu"))
     engine_seconds(model, 1, args.threads)
     print(f"{processor()}; {args.threads} threads; {PROMPT} tokens read and {WRITTEN} written")
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(path := Path(folder, "model.gguf"), precision)
+        write_gguf(path := Path(folder, "model.gguf"))
         for batch in args.batches:
             ours = engine_seconds(model, batch, args.threads)
             theirs = min(llama_seconds(path, batch, args.threads, flash) for flash in ("on", "off"))

@@ -17,6 +17,7 @@ from sklearn.model_selection import train_test_split
 
 from nestrl.tuning.data.files import write_table
 from nestrl.tuning.dataset import read_dataset
+from nestrl.tuning.request import Request
 from nestrl.types.settings import Settings
 
 SIZES = (10_000, 100_000)
@@ -32,7 +33,7 @@ READERS = {
 
 
 def ours(path):
-    return len(read_dataset(path, (), None, None, None, Settings(), True).examples.rows)
+    return len(read_dataset(Request(path), Settings()).examples.rows)
 
 
 def peer(path):

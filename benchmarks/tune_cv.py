@@ -21,8 +21,9 @@ from nestrl.scoring.evaluator import mean_score, predict
 from nestrl.store.profiles import parse_assignments
 from nestrl.tasks.families import family_of
 from nestrl.tuning.assignment import problems_of, rows_of, write_task
-from nestrl.tuning.comparison import tfidf
+from nestrl.tuning.classifiers import tfidf
 from nestrl.tuning.dataset import Dataset, deal, read_dataset, shuffled
+from nestrl.tuning.request import Request
 from nestrl.types.job import Job
 from nestrl.types.records import Sampling
 
@@ -31,11 +32,11 @@ FREE_ROWS = 16
 
 def measure(data: Dataset, settings: nestrl.Settings, folder: Path) -> dict[str, float]:
     rows, student = rows_of(data, folder, settings), settings.students.small
-    task, _ = write_task("cv", data, rows, problems_of(data, "train"), settings)
-    files, held = starter(task), problems_of(data, "sealed")
+    task, *_ = write_task("cv", data, rows, problems_of(data, rows, "train"), settings)
+    files, held = starter(task), problems_of(data, rows, "sealed")
     passed = probe(files, task, settings.sandbox, settings.seed)
     training = {"stages": passed.stages, "files": files, "problems": passed.problems}
-    job = Job(task=task, model=student, splits={}, seed=settings.seed, **training)
+    job = Job(task=task, model=student, splits={}, seed=settings.seed, precision="auto", **training)
     machine, started = ThisMachine(settings), time.process_time()
     trained = machine.train(job, folder / "adapter", lambda point: None)
     seconds = time.process_time() - started
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[])
     args = parser.parse_args()
     settings = nestrl.load_settings("cpu", parse_assignments(args.set))
-    data = read_dataset(args.file, (), None, None, "label", settings, is_recipe=True)
+    data = read_dataset(Request(args.file, scorer="label"), settings)
     shares = dict.fromkeys(map(str, range(args.folds)), 1.0)
     folds = list(deal(shuffled(data.examples.rows, 0), shares, stratify=True).values())
     results = []

@@ -26,6 +26,7 @@ from nestrl.tasks.user.tools import UserTools
 from nestrl.tuning.data.examples import read_examples
 from nestrl.tuning.data.files import write_table
 from nestrl.tuning.dataset import read_dataset
+from nestrl.tuning.request import Request
 from nestrl.tuning.solutions.written import read_written
 from nestrl.types.errors import Fault, JobError, UserError
 from nestrl.types.job import Job
@@ -147,7 +148,7 @@ def test_an_outside_familys_options_are_short():
 def test_answers_are_short_and_labels_few(answers, message):
     write_table(Path("a.csv"), ["text", "label"], [[f"row {n}", a] for n, a in enumerate(answers)])
     with pytest.raises(UserError, match=message):
-        read_dataset(Path("a.csv"), ["text"], "label", None, "label", SETTINGS, True)
+        read_dataset(Request(Path("a.csv"), ["text"], "label", scorer="label"), SETTINGS)
 
 
 def test_a_tools_file_has_thirty_two_tools():

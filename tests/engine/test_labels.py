@@ -22,8 +22,9 @@ from nestrl.inner.training import Training
 from nestrl.rollouts.play import roll_out
 from nestrl.rollouts.prompt_format import PromptFormat
 from nestrl.tasks.catalog import find_task
+from nestrl.tasks.families import rows_family
 from nestrl.tasks.family import FamilyEnvironment
-from nestrl.tasks.rows import rows_family, write_rows
+from nestrl.tasks.rows import write_rows
 from nestrl.tuning.comparison import few_shot_task
 from nestrl.types.errors import JobError
 from nestrl.types.records import Problem, Sampling, ToolSpec

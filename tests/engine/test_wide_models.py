@@ -16,6 +16,7 @@ from nestrl.engine.model import load_model
 from nestrl.engine.plain import PlainModel
 from nestrl.engine.tree_model import TreeModel
 from nestrl.types.errors import UserError
+from nestrl.types.records import Trace
 from nestrl.types.training import Algo, Learning
 from oracle import CPU, assert_matches_oracle, converse, logprobs_and_gradients, moved_adapter
 from tiny_models import save_wide
@@ -114,10 +115,21 @@ def test_training_gives_the_same_bits_however_its_threads_come_and_go(like, wide
                 examples = sampled(model, learner.adapter)
                 tried = [(example, sum(example.trace.tokens)) for example in examples]
                 learner.grpo_step(with_advantages([tried[:5], tried[5:]], Algo()), 0.8)
+            texts = ([*range(n, n + 40 + n)] for n in range(6))
+            learner.sft_step([Example(Trace(text, [*range(9, len(text))])) for text in texts])
         return torch.cat([parameter.flatten() for parameter in learner.adapter.parameters()])
 
     alone = trained(1)
     assert alone.equal(trained(2)) and alone.equal(trained(3, 1, 2, 2, 1))
+
+
+def test_two_calls_run_together_only_while_a_second_core_is_idle():
+    meeting = threading.Barrier(2, timeout=30)
+    with cores.using_idle_cores(lambda: 2):
+        assert sorted(cores.side_by_side([meeting.wait] * 2)) == [0, 1]
+        assert list(cores.side_by_side([lambda n=n: n for n in range(5)])) == [0, 1, 2, 3, 4]
+    with cores.using_idle_cores(lambda: 1):
+        assert set(cores.side_by_side([threading.get_ident] * 2)) == {threading.get_ident()}
 
 
 @pytest.mark.parametrize("queries", [1, 3, 31, 32, 33, 67, 193])

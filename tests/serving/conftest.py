@@ -14,3 +14,8 @@ def labelled(served_home):
 @pytest.fixture(scope="session")
 def with_tools(served_home):
     return tune_with_tools(served_home)
+
+
+@pytest.fixture(autouse=True)
+def _no_proxy(monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")

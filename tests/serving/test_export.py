@@ -127,8 +127,7 @@ def test_an_export_whose_answers_differ_fails_and_leaves_nothing(labelled):
 
 def generated(model, out, prompt, **options):
     tokenizer = AutoTokenizer.from_pretrained(out)
-    preamble = json.loads((out / "prompt_format.json").read_text())["preamble"]
-    messages = [*preamble, {"role": "user", "content": prompt}]
+    messages = [{"role": "user", "content": prompt}]
     given = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     return tokenizer.decode(model.generate(**given, **options)[0, given["input_ids"].shape[1] :])
 
@@ -142,7 +141,7 @@ def test_an_adapter_on_a_hub_base_stops_as_the_card_and_the_manual_load_it(
     adapter, row = shutil.copytree(labelled.run_dir / "adapter", Path("bare")), scored(labelled)[0]
     rewrite(adapter / "adapter_config.json", lambda c: c | {"base_model_name_or_path": name})
     rewrite(adapter / "prompt_format.json", lambda saved: saved | {"base_fingerprint": None})
-    out, wanted = export(adapter).out, f"answer({row['answer']})\n"
+    out, wanted = export(adapter).out, f"{row['answer']}<s>"
     assert not (out / "base").exists()
     assert generated(run_snippet(out, monkeypatch)["model"], out, row["prompt"]) == wanted
     model, own = AutoModelForCausalLM.from_pretrained(out), GenerationConfig.from_pretrained(out)
@@ -153,7 +152,7 @@ def test_an_adapter_on_a_hub_base_stops_as_the_card_and_the_manual_load_it(
 def test_plain_generate_writes_the_scored_answer_and_stops(labelled):
     out, row = export(labelled.run_dir, merged=True, rows=0).out, scored(labelled)[0]
     model = AutoModelForCausalLM.from_pretrained(out)
-    assert generated(model, out, row["prompt"]) == f"answer({row['answer']})\n"
+    assert generated(model, out, row["prompt"]) == f"{row['answer']}<s>"
     config = json.loads((out / "config.json").read_text())
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"]
 

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -17,32 +16,16 @@ import openai
 import pytest
 
 import nestrl
+from call_logs import save_student
 from nestrl.serving import serve
 from nestrl.serving.chat import ChatRequest
 from nestrl.serving.predictor import Predictor
-from nestrl.serving.serve import KEY_NAME, chat_app, key_for
-from nestrl.serving.server import run_app
+from nestrl.serving.serve import KEY_NAME, key_for
 from nestrl.tuning.data.examples import read_examples
 from nestrl.tuning.data.files import read_table
+from served_students import served
 from tuned_students import LABELS, SECRET, SUE, TOM, bare_student, own_tools, scored
 from tutorials import ROOT, commands, run
-
-
-@pytest.fixture(autouse=True)
-def _no_proxy(monkeypatch):
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-
-
-@contextmanager
-def served(name, key="unused", tools=None, home="runs", kind=Predictor):
-    log = []
-    with (
-        kind(name, tools, "cpu", home, False) as student,
-        run_app(chat_app(student, key_for("127.0.0.1"), log.append), "127.0.0.1", 0, "") as root,
-        openai.OpenAI(base_url=f"{root}/v1", api_key=key, max_retries=0) as client,
-    ):
-        client.log, client.root = log, root
-        yield client
 
 
 def ask(client, content, **more):
@@ -137,11 +120,11 @@ def test_a_chat_is_served_with_the_prompt_that_it_had_in_training(inputs):
     trained = read_examples(Path("chats.jsonl"), inputs, "answer", max_characters=99).rows
     bare_student("nano-small", inputs=inputs)
     predictor = Predictor("bare", None, "cpu", "runs", False)
-    prompts = [ChatRequest(messages=chat).prompt(predictor) for chat in chats]
+    prompts = [ChatRequest(messages=chat).question(predictor) for chat in chats]
     assert prompts == [row.prompt for row in trained]
     assert "He limps.\nassistant: Who?\nuser: Rex" in prompts[0]
     with pytest.raises(nestrl.UserError, match="logprobs: only a student with labels"):
-        ChatRequest(messages=chats[0], logprobs=True).prompt(predictor)
+        ChatRequest(messages=chats[0], logprobs=True).question(predictor)
 
 
 def test_sigterm_stops_the_command_while_a_body_is_half_sent(labelled):
@@ -234,28 +217,29 @@ def test_tools_are_live_and_an_outage_is_no_answer(with_tools):
     assert "ConnectionError: [secret]" in client.log[0]
 
 
-def test_the_tutorial(served_home, capsys):
+def test_the_tutorial(served_home, capsys, tmp_path):
     page = (ROOT / "docs/start/tutorial-tune.md").read_text()
     client_code, signature = re.findall(r"```python\n(.*?)```", page, re.S)
     assert signature in (ROOT / "examples/tune/tools.py").read_text()
-    home = ["--home", str(served_home)]
-    small = ["--student", "nano-small", "--set", "workers=0", "--set", "tune.grpo_steps=0"]
-    small += ["--set", "tune.max_sealed_rows=2", "--set", "tune.fit_tokens=0"]
-    small += ["--set", "tune.labels.max_tokens=1", "--set", "tune.answers.max_tokens=1"]
-    shrunk = {"tune": small, "predict": [], "export": []}
+    home, small = ["--home", str(served_home)], ["--student", save_student(tmp_path / "student")]
+    limits = "max_sealed_rows=2 fit_tokens=0 labels.max_tokens=1 answers.max_tokens=1 encoder="
+    for setting in f"{limits} grpo_steps=0 reward.steps=1 reward.max_tokens=4".split():
+        small += ["--set", f"tune.{setting}"]
+    shrunk = {"tune": [*small, "--set", "workers=0"], "predict": [], "export": []}
     results = []
     for words in commands("tutorial-tune.md"):
-        if words[1] != "serve":
+        if words[0] == "llama-server":
+            assert Path(words[2]).is_file()
+        elif words[1] == "serve":
+            with served(words[2], home=served_home) as client:
+                exec(client_code.replace("http://127.0.0.1:8000", client.root), {})
+        else:
             results.append(run(words, *home, *shrunk[words[1]]))
-            continue
-        _, _, name = words
-        with served(name, home=served_home) as client:
-            exec(client_code.replace("http://127.0.0.1:8000", client.root), {})
-    dry, tuned, one, many, merged, by_export, with_tool, ticket, adapter, by_adapter = results
-    assert (dry["rows"], tuned["outcome"], with_tool["outcome"]) == (120, "trained", "trained")
-    served_label = capsys.readouterr().out.split()[0]
-    assert {one["prediction"], by_export["prediction"], served_label} <= set(tuned["labels"])
+    dry, chats, gguf, labels, one, many, rewarded, with_tool, ticket, adapter, by_adapter = results
+    assert (dry["rows"], dry["scorer"], capsys.readouterr().out.count("\n")) == (150, "calls", 1)
+    assert {tune["outcome"] for tune in (chats, labels, rewarded, with_tool)} == {"trained"}
+    assert one["prediction"] in labels["labels"]
     assert many["rows"] == len(read_table(Path("routed.csv")).places) == 5
-    assert (merged["same_answers"], adapter["same_answers"]) == (2, 2)
+    assert (gguf["same_answers"], adapter["same_answers"]) == (2, 2)
     assert "a search solved 93 of 93 training rows, with job_status" in with_tool["notes"]
     assert {ticket["prediction"], by_adapter["prediction"]} <= set(with_tool["labels"])

@@ -7,7 +7,7 @@ from nestrl.engine.lora import Adapter
 from nestrl.engine.model import load_model
 from nestrl.rollouts.prompt_format import PromptFormat
 from nestrl.store.files import read_lines, write_json
-from nestrl.tasks.rows import rows_family
+from nestrl.tasks.families import rows_family
 from nestrl.tuning.data.files import write_table
 from nestrl.types.task import Rows
 from nestrl.types.training import Lora

@@ -7,7 +7,7 @@ import pytest
 
 import nestrl
 from nestrl.sandbox.workspace import SandboxedWorkspace
-from nestrl.tasks.rows import rows_family
+from nestrl.tasks.families import rows_family
 from nestrl.tasks.user.process import UserProcess
 from nestrl.types.errors import JobError
 from nestrl.types.settings import SandboxSettings

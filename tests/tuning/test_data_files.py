@@ -18,7 +18,8 @@ from pyarrow import parquet
 
 from nestrl.store.documents import read_document
 from nestrl.tuning.data import files, table
-from nestrl.tuning.data.examples import Example, prompt_of, read_examples
+from nestrl.tuning.data.example import Example
+from nestrl.tuning.data.examples import prompt_of, read_examples
 from nestrl.tuning.data.files import read_table, with_columns, write_table
 from nestrl.tuning.data.names import folded
 from nestrl.tuning.dataset import deal, shuffled

@@ -9,6 +9,7 @@ from nestrl.tuning.data.chats import chat_cells
 from nestrl.tuning.data.cutting import TokenLimit
 from nestrl.tuning.data.examples import prompt_of, read_examples
 from nestrl.tuning.dataset import read_dataset
+from nestrl.tuning.request import Request
 from nestrl.types.errors import UserError
 from nestrl.types.settings import Settings
 
@@ -163,14 +164,14 @@ PAIRS = [["tune", "clean"], ["clean", "tune"], ["oil", "clean"]] * 12
     [
         ("tags", list, '["clean", "tune"]', "tags"),
         ("output", str, '["clean", "tune"]', "tags"),
-        ("label", "|".join, "clean|tune", "label"),
+        ("label", "|".join, "clean|tune", "tags"),
     ],
 )
 def test_the_order_of_tags_does_not_count(name, write, first, scorer):
     file = saved(as_records(text=TEXTS, **{name: map(write, PAIRS)}))
-    data = read_dataset(file, (), None, None, None, Settings(), True)
+    data = read_dataset(Request(file), Settings())
     assert ([row.answer for row in data.examples.rows[:2]], data.scorer) == ([first] * 2, scorer)
-    ordered = read_dataset(file, (), None, None, "exact", Settings(), True)
+    ordered = read_dataset(Request(file, scorer="exact"), Settings())
     assert len({row.answer for row in ordered.examples.rows}) == 3
 
 

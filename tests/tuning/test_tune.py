@@ -21,15 +21,14 @@ from nestrl.scoring.intervals import score_interval
 from nestrl.store.files import read_lines
 from nestrl.store.models import model_folder
 from nestrl.tasks.catalog import find_task
-from nestrl.tasks.families import family_of
+from nestrl.tasks.families import family_of, rows_family
 from nestrl.tasks.family import FamilyEnvironment
-from nestrl.tasks.rows import rows_family
 from nestrl.tuning.assignment import rows_of
 from nestrl.tuning.comparison import verdict
 from nestrl.tuning.data.cutting import TokenLimit
 from nestrl.tuning.data.examples import prompt_of
+from nestrl.tuning.preparation import prepare
 from nestrl.tuning.request import Request
-from nestrl.tuning.run import prepare
 from nestrl.types.errors import JobError
 from nestrl.types.records import Problem
 
@@ -182,7 +181,7 @@ def test_rows_are_cut_to_the_students_tokens_as_predict_cuts_them():
     student = short_student(160)
     texts = {f"{n} {'界' * 200} {label}?": label for n, label in enumerate(["cat", "dog"] * 15)}
     settings = nestrl.load_settings(overrides={"students.small": student})
-    data = prepare(Request(write_rows("a.csv", texts.items())), (), None, None, None, settings)
+    data = prepare(Request(write_rows("a.csv", texts.items())), settings)
     prompt_format = PromptFormat.of(rows_family(rows_of(data, Path(), settings)), 1, student)
     saved = PromptFormat.from_json(prompt_format.to_json(), student).rows
     limits = saved.max_characters, TokenLimit.of(saved.max_tokens, student)
@@ -215,7 +214,7 @@ def test_long_answers_count_against_the_sealed_limit_and_get_a_warning():
     ("count", "options", "message"),
     [
         (3, {}, "too few different rows"),
-        (50, {"scorer": "fuzzy"}, "use label, exact, numeric, json, tags or FILE.py:FUNC"),
+        (50, {"scorer": "fuzzy"}, "use label, exact, numeric, json, tags, calls or FILE.py:FUNC"),
         (50, {"scorer": "json"}, "json scorer cannot read"),
         (50, {"teacher": "m"}, "give --tools too"),
         (50, {"tools": "gone.py"}, "--tools gone.py: no such file"),

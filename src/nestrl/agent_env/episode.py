@@ -43,8 +43,12 @@ class Episode:
         files: Mapping[str, str] | None = None,
         sealed: bool = False,
         watched: bool = False,
+        untrained_on: Task | None = None,
     ) -> None:
-        """Lay out the scaffold, or `files`. A `watched` episode reports its own progress."""
+        """Lay out the scaffold, or `files`. A `watched` episode reports its own progress.
+
+        The untrained students are scored on `untrained_on`, which may have smaller splits.
+        """
         ctx.jobs.check(task)
         if notice := unseen_notice(task, ctx.settings.students):
             ctx.say_once(notice)
@@ -55,6 +59,7 @@ class Episode:
         self._ctx = ctx
         self._agent = agent
         self._task = task
+        self._untrained_on = untrained_on or task
         self._seed = seed
         self._splits: list[Split] = ["hidden", "sealed"] if sealed else ["hidden"]
         self._watched = watched
@@ -164,7 +169,7 @@ class Episode:
         jobs = self._ctx.jobs
         post, baselines = await asyncio.gather(
             self._finish(work),
-            asyncio.gather(*(jobs.baselines(self._task, split) for split in self._splits)),
+            asyncio.gather(*(jobs.baselines(self._untrained_on, split) for split in self._splits)),
         )
         student = work.config.student if work else None
         scores = {

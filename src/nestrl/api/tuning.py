@@ -20,6 +20,10 @@ def tune(
     inputs: Sequence[str] | str = (),
     label: str | None = None,
     test: str | Path | None = None,
+    schema: str | Path | None = None,
+    rubric: str | None = None,
+    judge: str | None = None,
+    minutes: float | None = None,
     tools: str | Path | None = None,
     student: str | None = None,
     scorer: str | None = None,
@@ -36,20 +40,35 @@ def tune(
 ) -> TuneResult:
     """Tune a student on the rows of `file`, and score it on rows that it has not seen.
 
-    Rows go to a remote `model` or `teacher` only with `agree`.
+    Rows go to a remote `model`, `teacher` or `judge` only with `agree`.
     The profile is `cpu` unless `settings` are given.
     """
     from nestrl.tuning import run
+    from nestrl.tuning.preparation import prepare
     from nestrl.tuning.request import Request
 
     settings = settings or load_settings("cpu")
     if student:
         settings = load_settings(settings, {"students.small": student})
+    if minutes is not None:
+        settings = load_settings(settings, {"tune.minutes": minutes})
     request = Request(
-        Path(file).expanduser(), _path(tools), _path(examples), teacher, agent, model, base_url
+        Path(file).expanduser(),
+        inputs=[inputs] if isinstance(inputs, str) else inputs,
+        label=label,
+        test=_path(test),
+        scorer=scorer,
+        schema=_path(schema),
+        rubric=rubric,
+        judge=judge,
+        tools=_path(tools),
+        examples=_path(examples),
+        teacher=teacher,
+        agent=agent,
+        model=model,
+        base_url=base_url,
     )
-    columns = [inputs] if isinstance(inputs, str) else inputs
-    data = run.prepare(request, columns, label, _path(test), scorer, settings)
+    data = prepare(request, settings)
     if dry_run:
         return run.read_only(data, settings)
     if (notice := request.notice(settings, home)) and not agree:

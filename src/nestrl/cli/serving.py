@@ -84,6 +84,7 @@ def export(
     run: Annotated[str, Argument(help="A run, latest, RUN@STEP, or an adapter from Tinker.")],
     out: Annotated[Path | None, Option(help="exports/RUN unless given.")] = None,
     merged: Annotated[bool, Option("--merged", help="A whole model, not an adapter.")] = False,
+    gguf: Annotated[bool, Option("--gguf", help="Add a file for llama.cpp and Ollama.")] = False,
     rows: Annotated[int | None, Option(min=0, help="Check it on only this many rows.")] = None,
     force: Force = False,
 ) -> None:
@@ -95,17 +96,20 @@ def export(
 
     disable_progress_bar()
     with ConsoleProgress() as bars:
-        made = nestrl.export(
-            run, out, merged=merged, rows=rows, force=force, progress=bars, **_shared(options)
-        )
+        asked: dict[str, Any] = {"merged": merged, "gguf": gguf, "rows": rows, "force": force}
+        made = nestrl.export(run, out, **asked, progress=bars, **_shared(options))
     form = "merged with" if merged else "an adapter for"
     lines: list[tuple[str, str]] = [(made.kind, f"{form} {made.base_model}")]
-    if made.rows:
+    if made.rows and made.score is None:
+        lines.append(("reloaded", f"{made.same_answers} of {made.rows} answers the same"))
+    elif made.rows:
         what = "sealed rows" if made.kind == "student" else "tasks' first turns, as a probability"
         lines += [
             ("in the run", f"{made.score:.3f} on {made.rows} {what}"),
             ("reloaded", f"{made.reloaded_score:.3f}, with {made.same_answers} answers the same"),
         ]
+    if made.llama_cpp_same_answers is not None:
+        lines.append(("in llama.cpp", f"{made.llama_cpp_same_answers} answers the same"))
     notes = [("note", note) for note in made.notes]
     options.show(made, table([*lines, *notes, ("folder", made.out)]))
 

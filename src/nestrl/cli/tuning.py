@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, confirm, echo
 
@@ -21,13 +21,25 @@ def tune(
     tools: Annotated[Path | None, Option(help="A Python file of functions to call.")] = None,
     student: Annotated[str | None, Option(help="A Hugging Face name or a folder.")] = None,
     scorer: Annotated[
-        str | None, Option(help="label, exact, numeric, json, tags or FILE.py:FUNC.")
+        str | None, Option(help="label, exact, numeric, json, tags, calls or FILE.py:FUNC.")
+    ] = None,
+    schema: Annotated[Path | None, Option(help="A JSON schema that answers keep to.")] = None,
+    rubric: Annotated[
+        str | None,
+        Option(help="A reward in TRL's form, for rows with no label.", metavar="FILE.py:FUNC"),
+    ] = None,
+    judge: Annotated[
+        str | None,
+        Option(help="An API model that ranks replies, to the same end.", metavar="MODEL"),
+    ] = None,
+    minutes: Annotated[
+        float | None, Option(help="The most time to plan for; 9 unless given.")
     ] = None,
     teacher: Annotated[
         str | None, Option(help="A model that shows how to use the tools.", metavar="MODEL")
     ] = None,
     examples: Annotated[
-        Path | None, Option(help="A few rows with a `calls` column, to the same end.")
+        Path | None, Option(help="A few rows whose `calls` column shows that too.")
     ] = None,
     agent: AgentName = None,
     model: ModelName = None,
@@ -42,26 +54,15 @@ def tune(
     from nestrl.tuning.request import Request
 
     settings = options.settings(base=None if options.profile else nestrl.load_settings("cpu"))
-    request = Request(file, tools, examples, teacher, agent, model, base_url)
-    notice = request.notice(settings, options.home)
+    given: dict[str, Any] = {"inputs": inputs or (), "label": label, "test": test, "scorer": scorer}
+    given |= {"schema": schema, "rubric": rubric, "tools": tools, "examples": examples}
+    given |= {"judge": judge, "teacher": teacher, "agent": agent, "model": model}
+    given |= {"base_url": base_url}
+    notice = Request(file, **given).notice(settings, options.home)
     agree = notice is not None and not dry_run and _agrees(f"{notice}.", yes)
     with options.running(settings) as run:
         result = nestrl.tune(
-            file,
-            inputs=inputs or (),
-            label=label,
-            test=test,
-            tools=tools,
-            student=student,
-            scorer=scorer,
-            teacher=teacher,
-            examples=examples,
-            agent=agent,
-            model=model,
-            base_url=base_url,
-            agree=agree,
-            dry_run=dry_run,
-            **run,
+            file, **given, student=student, minutes=minutes, agree=agree, dry_run=dry_run, **run
         )
     options.show(result, describe_tune(result), failed=result.outcome == "fault")
 

@@ -22,13 +22,14 @@ from nestrl.types.results import (
 from nestrl.types.settings import RewardSettings
 from nestrl.types.strict import one_line, printable
 from nestrl.types.task import Task
-from nestrl.types.tuning import TuneResult
+from nestrl.types.tuning import FieldErrors, TuneResult
 
 Row = Sequence[object]
 _BARS = "▁▂▃▄▅▆▇█"
 _SHOWN_LABELS = 10
 _SHOWN_ERRORS = 5
 _CELL_WIDTH = 32
+_PARTIAL = ("json", "tags", "calls")
 
 
 def step_line(step: Step) -> str:
@@ -146,6 +147,7 @@ def _tune_facts(result: TuneResult) -> str:
         ("labels", labels and f"{len(labels)}: {one_line(', '.join(labels), 200)}"),
         *(("note", note) for note in result.notes),
         ("student", result.student),
+        ("time", not result.outcome and f"up to {result.planned_minutes} minutes on idle cores"),
         ("outcome", result.outcome),
         ("cause", result.cause),
         ("cost", result.cost_usd and _dollars(result.cost_usd)),
@@ -159,23 +161,41 @@ def _tune_scores(result: TuneResult) -> str:
         (f"on {result.splits['sealed']} sealed rows", "score"),
         ("the tuned student", _with_interval(result.post, result.post_ci)),
     ]
+    if result.whole is not None and (result.whole != result.post or result.scorer in _PARTIAL):
+        lines.append(("  rows wholly right", _with_interval(result.whole, result.whole_ci)))
+    if result.f1 is not None:
+        lines.append(("  F1", f"{result.f1:.3f}, against TF-IDF's {result.tfidf_f1:.3f}"))
     return table(lines + [(name, f"{score:.3f}") for name, score in result.rivals().items()])
 
 
 def _tune_errors(result: TuneResult) -> list[str]:
-    """The tables of the labels with most errors, and of the worst rows."""
-    labels = [("label", "errors", "most often taken for")]
+    """The tables of the labels or fields with most errors, and of the worst rows."""
+    labels: list[Row] = [("label", "errors", "most often taken for")]
     for one in result.errors_by_label[:_SHOWN_LABELS]:
         if one.errors:
             taken_for = one_line(next(iter(one.taken_for)), _CELL_WIDTH)
             label = one_line(one.label, _CELL_WIDTH)
             labels.append((label, f"{one.errors} of {one.rows}", taken_for))
-    worst = [("expected", "given", "the worst errors; all are in errors.csv")]
+    worst: list[Row] = [("expected", "given", "the worst errors; all are in errors.csv")]
     for row in result.worst[:_SHOWN_ERRORS]:
         sure = f" ({row.confidence:.2f})" if row.confidence else ""
         given = one_line(row.answer or "no answer", _CELL_WIDTH) + sure
         worst.append((one_line(row.expected, _CELL_WIDTH), given, one_line(row.prompt, 70)))
-    return [table(lines) for lines in (labels, worst) if len(lines) > 1]
+    fields = [
+        _field_errors("tag" if result.scorer == "tags" else "field", result.errors_by_field),
+        _field_errors("function", result.errors_by_function),
+        _field_errors("argument", result.errors_by_argument),
+    ]
+    return [table(lines) for lines in (labels, *fields, worst) if len(lines) > 1]
+
+
+def _field_errors(kind: str, fields: Sequence[FieldErrors]) -> list[Row]:
+    rows: list[Row] = [(kind, "errors", "missing", "extra")]
+    return rows + [
+        (one_line(one.name, 2 * _CELL_WIDTH), f"{one.errors} of {one.rows}", one.missing, one.extra)
+        for one in fields[:_SHOWN_LABELS]
+        if one.errors
+    ]
 
 
 def describe_tasks(tasks: Sequence[Task], hold_out: set[str]) -> str:

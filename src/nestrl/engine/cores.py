@@ -10,15 +10,19 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
 from torch import Tensor
 
 from nestrl.engine.memory import positive_variable
+
+T = TypeVar("T")
 
 THREADS_VARIABLE = "NESTRL_THREADS"
 """A fixed number of threads, in place of the number of idle cores."""
@@ -82,6 +86,31 @@ def using_idle_cores(count: Callable[[], int] | None = None) -> Iterator[None]:
 def threads() -> int:
     """The threads that a call may take now. It is 1 where the user has given torch several."""
     return _local.count() if hasattr(_local, "count") and torch.get_num_threads() == 1 else 1
+
+
+def side_by_side(calls: Sequence[Callable[[], T]]) -> Iterator[T]:
+    """The results in order, worked out two at a time while cores are idle.
+
+    That is far more than threads within a product gain, since half of a pass is other work.
+    """
+
+    def on_half(call: Callable[[], T], count: int) -> T:
+        with using_idle_cores(lambda: count // 2):
+            return call()
+
+    for start in range(0, len(calls), 2):
+        pair = calls[start : start + 2]
+        # A GPU has no room for two passes, and no use for a second core.
+        if (count := threads()) > 1 and pair[1:] and not torch.cuda.is_initialized():
+            yield from _pair_of_threads().map(on_half, pair, [count] * 2)
+        else:
+            yield from (call() for call in pair)
+
+
+@functools.cache
+def _pair_of_threads() -> ThreadPoolExecutor:
+    """They are kept, since oneDNN's kernels are cached by thread."""
+    return ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(1,))
 
 
 def on_threads(count: int, function: Callable[..., Tensor], *arguments: object) -> Tensor:

@@ -2,15 +2,17 @@
 
 import io
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
+from itertools import accumulate, chain
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from nestrl.engine.cores import side_by_side
 from nestrl.engine.example import Example
 from nestrl.engine.lora import Adapter, layer_of
 from nestrl.engine.memory import explaining_memory, release_gpu
@@ -30,6 +32,7 @@ Losses = Callable[[Batch, Tensor], Tensor]
 # Gradients add up over micro-batches of about this many tokens, which bounds memory.
 MICRO_BATCH_TOKENS = 1536
 _USUAL_LAYERS = 15
+_LARGER_HALF = 0.7
 
 
 @dataclass(frozen=True)
@@ -74,57 +77,92 @@ class Learner:
         updates = min(self._config.updates, len(useful))
         for share in range(updates):
             gaps.append([])
-            self._update(list(chain(*useful[share::updates])), temperature, losses)
+            self._update(
+                self._micro_batches(list(chain(*useful[share::updates]))), temperature, losses
+            )
         self.step += 1
         return StepReport(len(useful), torch.cat(gaps[0]).mean().item() if gaps else None)
 
-    def sft_step(self, examples: Sequence[Example]) -> float:
-        """One supervised step. Returns the loss per token."""
-        loss = self._update([(e, 1.0) for e in examples], 1.0, lambda _, logprobs: -logprobs)
+    def sft_step(self, examples: Sequence[Example], share: float = 1.0) -> float:
+        """One supervised step, at a `share` of the scheduled rate. Returns the loss per token."""
+        parts = self._micro_batches([(example, 1.0) for example in examples])
+        if is_paired := self._model.is_compute_bound:
+            parts = [half for part in parts for half in self._halves(part)]
+        loss = self._update(parts, 1.0, lambda _, logprobs: -logprobs, share, is_paired)
         self.step += 1
         return loss
 
     @explaining_memory()
-    def _update(self, batch: Batch, temperature: float, losses: Losses) -> float:
+    def _update(
+        self,
+        parts: Sequence[Batch],
+        temperature: float,
+        losses: Losses,
+        share: float = 1.0,
+        is_paired: bool = False,
+    ) -> float:
         optim = self._config.optim
-        token_count = sum(len(example.trace.sampled) for example, _ in batch)
-        total = 0.0
-        for part in self._micro_batches(batch):
+        token_count = sum(len(example.trace.sampled) for example, _ in chain(*parts))
+
+        def loss_and_gradients(part: Batch) -> tuple[float, Sequence[Tensor | None]]:
             if self.is_abandoned:
                 raise CancelledError
             logprobs = self._model.logprobs(self.adapter, [e for e, _ in part], temperature)
             loss = losses(part, logprobs).sum() / token_count
-            loss.backward()
-            total += loss.item()
+            return loss.item(), torch.autograd.grad(loss, self._parameters, allow_unused=True)
+
+        total, passes = 0.0, [partial(loss_and_gradients, part) for part in parts]
+        # The sums are taken in one order, so they do not depend on which passes ran together.
+        for loss, gradients in side_by_side(passes) if is_paired else (one() for one in passes):
+            total += loss
+            for parameter, more in zip(self._parameters, gradients, strict=True):
+                if more is not None:
+                    parameter.grad = (
+                        more.contiguous() if parameter.grad is None else parameter.grad + more
+                    )
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, optim.max_norm, foreach=True)
         if not norm.isfinite():
             raise JobError("the loss became NaN; lower optim.lr, or scale the rewards down")
         rate = learning_rate(self.step, self._steps, optim.lr, self._config.scheduler)
         for group in self._optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = share * rate
         self._optimizer.step()
         for parameter in self._parameters:
             parameter.grad = None
         release_gpu()
         return total
 
-    def _micro_batches(self, batch: Batch) -> Iterator[Batch]:
-        part: list[tuple[Example, float]] = []
-        rows, most = 0, MICRO_BATCH_TOKENS
-        if self._model.device.type == "cpu":
+    def _micro_batches(self, batch: Batch) -> list[Batch]:
+        parts: list[list[tuple[Example, float]]] = [[]]
+        rows, most, is_cpu = 0, MICRO_BATCH_TOKENS, self._model.device.type == "cpu"
+        if is_cpu:
             # Smaller ones are no slower there, and reuse each other's memory.
             layers = len({layer_of(module) for module in self.adapter.pairs})
             most = most * _USUAL_LAYERS // max(layers, _USUAL_LAYERS)
         for example, weight in sorted(batch, key=lambda pair: pair[0].trace.tokens):
+            part = parts[-1]
             added = self._model.rows(example.trace, part[-1][0].trace if part else None)
             rows += added
-            # A cut here would run a long shared prefix twice, so it is put off.
-            is_dear = len(example.trace.tokens) - added > most // 3
+            # A cut here would run a long shared prefix twice, so where memory allows it is put off.
+            is_dear = is_cpu and len(example.trace.tokens) - added > most // 3
             if part and rows > (2 * most if is_dear else most):
-                yield part
-                part, rows = [], len(example.trace.tokens)
-            part.append((example, weight))
-        yield part
+                parts.append([])
+                rows = len(example.trace.tokens)
+            parts[-1].append((example, weight))
+        return [*parts]
+
+    def _halves(self, part: Batch) -> list[Batch]:
+        """A micro-batch as two of about one size, unless they would share much of their work."""
+        traces = [example.trace for example, _ in part]
+        sizes = list(accumulate(map(self._model.rows, traces, [None, *traces])))
+
+        def larger(cut: int) -> int:
+            return max(sizes[cut - 1], len(traces[cut].tokens) + sizes[-1] - sizes[cut])
+
+        cut = min(range(1, len(part)), key=larger, default=0)
+        return (
+            [part[:cut], part[cut:]] if cut and larger(cut) < _LARGER_HALF * sizes[-1] else [part]
+        )
 
     def save_state(self, path: Path) -> None:
         """Save the step and the optimizer's state, which a resumed run needs."""

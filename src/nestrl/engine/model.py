@@ -23,6 +23,8 @@ class Model(Protocol):
     parameter_count: int
     device: torch.device
     shapes: Shapes
+    is_compute_bound: bool
+    """Whether arithmetic on a CPU costs more than calls do, so that a second core can help."""
 
     def sampler(
         self, adapter: Adapter | None, seed: int, prefix_cache: PrefixCache | None = None

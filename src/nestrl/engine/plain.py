@@ -26,6 +26,8 @@ _ADAPTER: ContextVar[Adapter | None] = ContextVar("adapter", default=None)
 
 
 class PlainModel:
+    is_compute_bound = False
+
     def __init__(self, folder: Path, like: Tensor) -> None:
         network: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=like.dtype, trust_remote_code=False

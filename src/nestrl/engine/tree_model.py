@@ -27,6 +27,7 @@ class TreeModel:
         self.decoder = Decoder(folder, like)
         self.parameter_count = self.decoder.parameter_count
         self.device = like.device
+        self.is_compute_bound = self.decoder.is_compute_bound
         self._cap = memory_cap(like.device, self.parameter_count * like.element_size())
         self.shapes: Shapes = {
             module: shape

@@ -1,10 +1,9 @@
 """A job's problems as traces to imitate: the solution's calls, their results, and the answer."""
 
 import math
-import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import dropwhile, groupby
+from itertools import chain, dropwhile, groupby, islice
 
 import torch
 
@@ -16,6 +15,7 @@ from nestrl.engine.sampling import continuations
 from nestrl.engine.tree_model import TreeModel
 from nestrl.inner.training import Training
 from nestrl.rollouts.play import run_calls
+from nestrl.tasks.swaps import Swaps
 from nestrl.types.errors import JobError
 from nestrl.types.records import Problem, Sampling, Trace, Transcript
 
@@ -29,24 +29,38 @@ _MAX_FOLDS = 10
 class Demonstrations:
     """The SFT examples of a job. Problems are named by their index among those to imitate."""
 
-    def __init__(self, run: Training) -> None:
+    def __init__(self, run: Training, swaps: float = 0.0) -> None:
+        """`swaps` is the share of the copied values that `variants` replaces."""
         self._problems = [problem for problem in run.problems if getattr(problem, "imitate", True)]
         if not self._problems:
             raise JobError("data.py: every problem has imitate set to false; leave some to learn")
         self._run = run
+        self._swaps, self._swapped = swaps, Swaps(self._problems if swaps else ())
         self._choices = {label: tokens for tokens, label in run.prompt_format.choices.items()}
         self._following = continuations(run.prompt_format.choices)
         self._traces: dict[int, Trace] = {}
         self._kept: dict[int, Example] = {}
         self._cross_fitted: list[Adapter] = []
         """For each fold, the adapter in training with a pooled head that has not seen the fold."""
-        self.uses: Counter[int] = Counter()
+        self._uses: Counter[int] = Counter()
         """The number of times that each problem is still to come. Those that recur are kept."""
         self._room = _KEPT_BYTES
 
-    def order(self, rng: random.Random) -> Iterator[int]:
+    def __len__(self) -> int:
+        return len(self._problems)
+
+    def sample(self, count: int) -> list[int]:
+        return list(islice(self._order(), count))
+
+    def batches(self, count: int, size: int, without: Sequence[int]) -> list[list[int]]:
+        order = (index for index in self._order() if index not in without)
+        batches = [list(islice(order, size)) for _ in range(count)]
+        self._uses.update(chain(*batches))
+        return batches
+
+    def _order(self) -> Iterator[int]:
         """Endless epochs, with each answer spread evenly, so that a batch is like the whole."""
-        by_answer = defaultdict(list)
+        rng, by_answer = self._run.rng, defaultdict(list)
         for index, problem in enumerate(self._problems):
             by_answer[problem.answer].append(index)
         while True:
@@ -57,15 +71,16 @@ class Demonstrations:
             ]
             yield from (index for _, index in sorted(places))
 
-    def labelled(self, most: int, rng: random.Random) -> list[int]:
+    def labelled(self, most: int) -> list[int]:
         """Problems whose answer is a label; none unless there are two labels to choose between."""
-        epoch = (index for _, index in zip(self._problems, self.order(rng), strict=False))
+        epoch = self.sample(len(self))
         found = [index for index in epoch if self._problems[index].answer in self._choices][:most]
+        self._uses.update(found)
         return found if len({self._problems[index].answer for index in found}) > 1 else []
 
     def traces(self, indices: Sequence[int]) -> list[Trace]:
         fresh = [index for index in dict.fromkeys(indices) if index not in self._traces]
-        for some in _passes(fresh):
+        for some in in_passes(fresh):
             made = self._follow([self._problems[index] for index in some])
             self._traces.update(zip(some, made, strict=True))
         return [self._traces[index] for index in indices]
@@ -73,12 +88,20 @@ class Demonstrations:
     def examples(self, adapter: Adapter, indices: Sequence[int]) -> list[Example]:
         fresh = [index for index in dict.fromkeys(indices) if index not in self._kept]
         made = dict(zip(fresh, self._run.model.examples(adapter, self.traces(fresh)), strict=True))
-        self.uses.subtract(indices)
+        self._uses.subtract(indices)
         for index, example in made.items():
-            if self.uses[index] > 0 and example.frozen is not None and self._room > 0:
+            if self._uses[index] > 0 and example.frozen is not None and self._room > 0:
                 self._kept[index] = example
                 self._room -= example.frozen.nbytes
         return [made.get(index) or self._kept[index] for index in indices]
+
+    def variants(self, adapter: Adapter, indices: Sequence[int]) -> list[Example]:
+        """Examples to take a step on, with some of their copied values swapped."""
+        if not self._swaps:
+            return self.examples(adapter, indices)
+        run = self._run
+        varied = [self._swapped.variant(self._problems[i], self._swaps, run.rng) for i in indices]
+        return run.model.examples(adapter, self._follow(varied))
 
     def pooled(self, model: TreeModel, adapter: Adapter, indices: Sequence[int]) -> Adapter:
         """The adapter with a pooled head, if the model can take one."""
@@ -93,8 +116,13 @@ class Demonstrations:
         return adapter.with_fixed(heads[0])
 
     @torch.no_grad()
-    def with_readout(self, model: TreeModel, adapter: Adapter, indices: Sequence[int]) -> Adapter:
-        """The adapter with its choice between labels fitted to the problems."""
+    def with_readout(
+        self, model: TreeModel, adapter: Adapter, indices: Sequence[int], unseen: int
+    ) -> Adapter:
+        """The adapter with its choice between labels fitted to the problems.
+
+        If the steps left out the first `unseen` of them, those alone calibrate it.
+        """
         (module,) = model.decoder.projections[-1][-1].shapes
         folds = self._folds(indices)
         unseeing = self._cross_fitted or [adapter] * _MAX_FOLDS
@@ -112,13 +140,15 @@ class Demonstrations:
 
         def batches() -> Iterator[Seen]:
             for fold, places in groupby(range(len(indices)), folds.__getitem__):
-                for some in _passes(list(places)):
+                for some in in_passes(list(places)):
                     examples = self.examples(unseeing[fold], [indices[place] for place in some])
                     written = [w for place in some for w in self._written(indices[place], place)]
                     yield *model.last_layer(unseeing[fold], examples), written
 
         has_calls = bool(self._run.family.specs)
-        readout = fit_readout(model.decoder.unembedding(), batches(), folds, search, has_calls)
+        readout = fit_readout(
+            model.decoder.unembedding(), batches(), folds, search, has_calls, unseen or len(indices)
+        )
         return adapter.with_fixed({module: readout})
 
     def _written(self, index: int, place: int) -> list[Written]:
@@ -160,5 +190,5 @@ class Demonstrations:
         return traces
 
 
-def _passes(indices: Sequence[int]) -> Iterator[Sequence[int]]:
+def in_passes(indices: Sequence[int]) -> Iterator[Sequence[int]]:
     return (indices[start : start + _A_PASS] for start in range(0, len(indices), _A_PASS))

@@ -35,7 +35,8 @@ class Embedded(Trainer):
         from nestrl.engine.model import load_model
 
         with self._sharing_the_machine(job):
-            model = load_model(job.model, job.device, job.precision)
+            is_exact = family_of(job.task).is_served and not uses_gpu(job.device)
+            model = load_model(job.model, job.device, "fp32" if is_exact else job.precision)
             loaded = Adapter.load(adapter, model.shapes, model.device) if adapter else None
             yield lambda: model.sampler(loaded, 0)
 

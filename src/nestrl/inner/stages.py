@@ -24,7 +24,7 @@ def train_stages(job: Job, env: Environment, out: Path, on_step: OnStep) -> Trai
     run = _start(job, env)
     for stage in job.stages:
         if stage.kind == "supervised":
-            points = train_sft(run, stage.config, stage.label_fit)
+            points = train_sft(run, stage)
         else:
             points = train_grpo(run, stage.config)
         for point in points:
@@ -53,7 +53,7 @@ def _start(job: Job, env: Environment) -> Training:
         adapter=adapter,
         family=family,
         prompt_format=PromptFormat.of(family, job.task.level, job.model),
-        env=env,
+        env=family.training_environment(env),
         problems=job.problems,
         order=epochs(range(len(job.problems)), rng),
         rng=rng,

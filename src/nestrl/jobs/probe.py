@@ -81,8 +81,9 @@ def _stages(config: JobConfig) -> tuple[Stage, ...]:
     stages = []
     if first := config.supervised:
         shared = {"student": config.student, "lora": config.lora, "group_size": first.batch_size}
-        imitation = JobConfig.model_validate(shared | first.model_dump(exclude={"label_fit"}))
-        stages.append(Stage(kind="supervised", config=imitation, label_fit=first.label_fit))
+        own = {name: getattr(first, name) for name in ("label_fit", "held_out", "swaps")}
+        imitation = JobConfig.model_validate(shared | first.model_dump(exclude=set(own)))
+        stages.append(Stage(kind="supervised", config=imitation, **own))
     if config.steps:
         written = config.model_dump(exclude={"supervised"}, exclude_unset=True)
         stages.append(Stage(config=JobConfig.model_validate(written)))

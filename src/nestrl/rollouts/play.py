@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from nestrl.rollouts.constrained import sample_within
 from nestrl.rollouts.prompt_format import ANSWER, PromptFormat
 from nestrl.types.records import (
     Completion,
@@ -42,8 +43,9 @@ def roll_out(
     A rollout ends with an answer, with a turn that has no call, or when its turns or tokens run
     out. Of several answers in one turn the last counts, and that turn's other calls are not run.
 
-    Where the format has labels, a greedy rollout always ends with one of them. A sampled rollout
-    is left free, so that training sees the probabilities that it was sampled with.
+    Where the format has labels, a greedy rollout always ends with one of them, and where it has a
+    grammar, it keeps to that. A sampled rollout is left free, so that training sees the
+    probabilities that it was sampled with.
 
     `on_results` hears the calls and results of each turn, for a sampler that needs them as text.
     """
@@ -51,8 +53,9 @@ def roll_out(
     how = Sampling(temperature, prompt_format.max_turn_tokens, syntax.stop)
     max_tokens = prompt_format.max_rollout_tokens
     ids = env.open(problems)
-    openings = {prompt: prompt_format.opening(prompt) for prompt in {p.prompt for p in problems}}
-    traces = {id_: Trace(list(openings[p.prompt])) for id_, p in zip(ids, problems, strict=True)}
+    opened, distinct = dict(zip(ids, problems, strict=True)), {id(p): p for p in problems}
+    openings = {key: prompt_format.opening(p.prompt, p.conversation) for key, p in distinct.items()}
+    traces = {id_: Trace(list(openings[id(problem)])) for id_, problem in opened.items()}
     exchanges: dict[int, list[Exchange]] = {id_: [] for id_ in ids}
     answers: dict[int, str] = {}
     confidences: dict[int, float] = {}
@@ -61,7 +64,11 @@ def roll_out(
     going = list(ids)
 
     def sample(some: Sequence[RolloutId], how: Sampling) -> dict[RolloutId, Completion]:
-        completions = sampler.sample([traces[id_].tokens for id_ in some], how) if some else []
+        is_free = how.temperature or how.choices
+        limits = [
+            None if is_free else prompt_format.constraint(opened[i].conversation) for i in some
+        ]
+        completions = sample_within(sampler, [traces[id_].tokens for id_ in some], how, limits)
         return dict(zip(some, completions, strict=True))
 
     for turns_left in reversed(range(prompt_format.max_turns)):

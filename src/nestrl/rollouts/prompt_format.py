@@ -8,13 +8,18 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from nestrl.rollouts.chat import ChatSyntax, chat_template
+from nestrl.rollouts.constrained import Constraint
+from nestrl.rollouts.grammars import reply_grammar
 from nestrl.rollouts.syntax import ReplySyntax, Syntax, call_line, result_line, syntax_for
 from nestrl.rollouts.tokenizer import ChatTokenizer, load_tokenizer
 from nestrl.store.models import fingerprint
 from nestrl.tasks.family import Family, TokenBudget
 from nestrl.types.errors import UserError
 from nestrl.types.records import (
+    Chat,
     Exchange,
+    Json,
     Message,
     Problem,
     Tokens,
@@ -23,9 +28,10 @@ from nestrl.types.records import (
     Trace,
     Transcript,
 )
-from nestrl.types.task import Rows
+from nestrl.types.task import Replies, Rows
 
 ANSWER = ToolSpec("answer", "Give the final answer. This ends your work.", ("value",))
+_LAST_ANSWER = "the last answer(value) call of the first turn that has one"
 _NOT_FOR_SERVING = {"folder", "longest_answer", "shots", "tools"}
 
 
@@ -52,6 +58,10 @@ class PromptFormat:
         syntax = _syntax(tokenizer, tools, is_chat=bool(family.runner))
         by_line = syntax.name == "lines"
         preamble = family.preamble(by_line)
+        if replies := family.rows and family.rows.replies:
+            # The instruction goes into the template, so that no client has to send it.
+            syntax = ChatSyntax(tokenizer, chat_template(tokenizer, preamble[0][1], replies))
+            preamble = preamble[1:]
         for example in family.examples(level) if by_line else ():
             preamble += (("user", example.prompt), ("assistant", as_lines(family.solve(example))))
         turn_tokens = family.turn_tokens(level, lambda text: len(syntax.write(answer_call(text))))
@@ -69,6 +79,8 @@ class PromptFormat:
             tools = TypeAdapter(tuple[ToolSpec, ...]).validate_python(saved["tools"])
             tokenizer = load_tokenizer(student, is_legacy="tokenizer" not in saved)
             syntax = _syntax(tokenizer, tools, is_chat=saved["syntax"] == ReplySyntax.name)
+            if saved["syntax"] == ChatSyntax.name:
+                syntax = ChatSyntax(tokenizer, str(saved["template"]))
             if syntax.name != saved["syntax"]:
                 raise ValueError(f"{student} does not use the {saved['syntax']} syntax")
             preamble = tuple((message["role"], message["content"]) for message in saved["preamble"])
@@ -89,6 +101,10 @@ class PromptFormat:
         return {tuple(self.syntax.write(answer_call(label))): label for label in labels}
 
     @property
+    def replies(self) -> Replies | None:
+        return self.rows.replies if self.rows else None
+
+    @property
     def max_rollout_tokens(self) -> int:
         """A rollout's most tokens. It is ample, and bounds the memory that wordy tools can take."""
         prompt, _, result = self.budget
@@ -99,11 +115,30 @@ class PromptFormat:
             return min(most, self.tokenizer.context - self.max_turn_tokens)
         return most
 
-    def opening(self, prompt: str) -> Tokens:
+    def opening(self, prompt: str, chat: Chat | None = None) -> Tokens:
+        if isinstance(self.syntax, ChatSyntax):
+            return self.syntax.conversation(*self._conversation(prompt, chat))
         return self.syntax.opening([*self.preamble, ("user", prompt)])
+
+    def constraint(self, chat: Chat | None) -> Constraint | None:
+        """What keeps a greedy plain reply to its schema, its tags or the functions on offer."""
+        if not (isinstance(self.syntax, ChatSyntax) and self.replies and self.tokenizer):
+            return None
+        grammar = reply_grammar(self.replies, chat, self.tokenizer)
+        return Constraint(grammar, self.tokenizer, self.syntax.end) if grammar else None
+
+    def _conversation(self, prompt: str, chat: Chat | None) -> tuple[list[Json], list[Json]]:
+        """The messages and the functions."""
+        assert self.replies
+        own = chat.messages if chat else [{"role": "user", "content": prompt}]
+        shots = [{"role": role, "content": text, "weight": 0} for role, text in self.preamble]
+        return [*shots, *own], self.replies.offered(chat)
 
     def trace(self, problem: Problem, shown: Transcript) -> Trace:
         """A demonstration as the tokens that a student would have read and written."""
+        if isinstance(self.syntax, ChatSyntax):
+            asked = self._conversation(problem.prompt, problem.conversation)
+            return self.syntax.trace(*asked, shown.answer or "")
         trace = Trace(list(self.opening(problem.prompt)))
         for step in shown.exchanges:
             trace.write(written := self.syntax.write(step.call))
@@ -121,7 +156,8 @@ class PromptFormat:
                 {key: value for key, value in asdict(tool).items() if value != {}}
                 for tool in self.tools
             ],
-            "answer_rule": "the last answer(value) call of the first turn that has one",
+            "answer_rule": "the whole reply" if self.replies else _LAST_ANSWER,
+            **({"template": self.syntax.template} if isinstance(self.syntax, ChatSyntax) else {}),
             "max_turns": self.max_turns,
             "max_turn_tokens": self.max_turn_tokens,
             **({"rows": rows} if rows else {}),

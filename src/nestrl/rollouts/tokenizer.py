@@ -11,8 +11,8 @@ from jinja2 import TemplateError
 
 from nestrl.store import models
 from nestrl.types.errors import UserError
-from nestrl.types.records import Tokens
-from nestrl.types.strict import encodable
+from nestrl.types.records import Json, Tokens
+from nestrl.types.strict import encodable, with_texts
 
 _NO_TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 _SYSTEM_IN_USER_TURN = (
@@ -71,7 +71,7 @@ class ChatTokenizer:
             source = "{% if tools %}\n" + first + "{%+ else %}\n" + second + "{%+ endif %}"
         probe = [(role, f"<{role}>") for role in ("system", "user", "assistant")] + [("user", "?")]
         try:
-            shown = self._render(source, probe)
+            shown = self._render(source, _as_messages(probe))
         except TemplateError:
             return _SYSTEM_IN_USER_TURN + source
         # A template that shows only the last message, as a nano student's does, needs no help.
@@ -97,6 +97,15 @@ class ChatTokenizer:
     def decode(self, tokens: Tokens) -> str:
         return str(self._tokenizer.decode([id_ for id_ in tokens if id_ not in self._controls]))
 
+    @property
+    def start_token(self) -> int | None:
+        start: int | None = self._library.bos_token_id
+        return start
+
+    def as_json(self) -> str:
+        """The text of its `tokenizer.json`."""
+        return str(self._tokenizer.to_str())
+
     @functools.cached_property
     def line_ends(self) -> frozenset[int]:
         words = self._tokenizer.decode_batch(
@@ -113,22 +122,25 @@ class ChatTokenizer:
         self, messages: Sequence[tuple[str, str]], tools: Sequence[Mapping[str, Any]] = ()
     ) -> Tokens:
         """The tokens of these roles and contents, up to the start of the model's reply."""
+        return self.conversation(_as_messages(messages), tools, self.template_source)
+
+    def conversation(
+        self, messages: Sequence[Json], tools: Sequence[Mapping[str, Any]], template: str
+    ) -> Tokens:
+        """The same for messages in OpenAI's form, under any template."""
         try:
-            return self.markup(self._render(self.template_source, messages, tools))
+            return self.markup(self._render(template, messages, tools))
         except (TemplateError, TypeError) as error:
             raise UserError(
                 f"{self.folder}: its chat template fails ({error}); mend it or use another model"
             ) from None
 
     def _render(
-        self,
-        source: str,
-        messages: Sequence[tuple[str, str]],
-        tools: Sequence[Mapping[str, Any]] = (),
+        self, source: str, messages: Sequence[Json], tools: Sequence[Mapping[str, Any]] = ()
     ) -> str:
         rendered: str = self._library.apply_chat_template(
-            [{"role": role, "content": self.inert(text)} for role, text in messages],
-            tools=list(tools) or None,
+            with_texts(list(messages), self.inert),
+            tools=with_texts(list(tools), self.inert) or None,
             chat_template=source,
             tokenize=False,
             add_generation_prompt=True,
@@ -141,6 +153,10 @@ class ChatTokenizer:
         for control in self._controls.values():
             text = text.replace(control, f"{control[0]} {control[1:]}")
         return encodable(text)
+
+
+def _as_messages(pairs: Sequence[tuple[str, str]]) -> list[Json]:
+    return [{"role": role, "content": text} for role, text in pairs]
 
 
 def load_tokenizer(model: str, is_legacy: bool = False) -> ChatTokenizer:

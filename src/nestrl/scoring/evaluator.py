@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from nestrl.rollouts.play import Rollout, roll_out
 from nestrl.rollouts.prompt_format import PromptFormat
@@ -37,11 +38,16 @@ def predict(
             batches(problems), lambda: ServedStudent(new_sampler(), prompt_format)
         )
         return tuple(served)
-    return tuple(
-        _prediction(rollout, family.name)
-        for batch in batches(problems)
-        for rollout in roll_out(new_sampler(), FamilyEnvironment(family), prompt_format, batch, 0.0)
-    )
+
+    def play(batch: Sequence[Problem]) -> list[Rollout]:
+        return roll_out(new_sampler(), FamilyEnvironment(family), prompt_format, batch, 0.0)
+
+    played: Iterator[list[Rollout]] = map(play, batches(problems))
+    if family.is_served:
+        from nestrl.engine.cores import side_by_side  # It imports torch.
+
+        played = side_by_side([partial(play, batch) for batch in batches(problems)])
+    return tuple(_prediction(rollout, family.name) for batch in played for rollout in batch)
 
 
 def _prediction(rollout: Rollout, family: str) -> Prediction:
@@ -55,6 +61,11 @@ def _prediction(rollout: Rollout, family: str) -> Prediction:
 
 
 def batches(problems: Sequence[Problem]) -> Iterator[Sequence[Problem]]:
-    longest = max(len(problem.prompt) for problem in problems)
+    longest = max(map(_characters, problems))
     size = max(1, min(_BATCH, _BATCH_CHARACTERS // longest))
     return (problems[start : start + size] for start in range(0, len(problems), size))
+
+
+def _characters(problem: Problem) -> int:
+    chat = problem.conversation
+    return max(len(problem.prompt), sum(len(m["content"]) for m in chat.messages) if chat else 0)

@@ -51,9 +51,14 @@ def chance_gap(values: Values, within: Interval = UNBOUNDED) -> float | None:
 
 
 def score_interval(scores: Sequence[float]) -> Interval:
-    """Wilson's interval for a mean of scores from 0 to 1. Partial credit makes it somewhat wide."""
+    """Wilson's interval for a mean of scores from 0 to 1. Partial credit makes it somewhat wide.
+
+    A user's own reward may lie outside that range, and then gets Student's.
+    """
     from scipy.stats import binomtest
 
+    if not all(0 <= score <= 1 for score in scores):
+        return interval(scores) or (scores[0], scores[0])
     total = round(math.fsum(scores), 6)
     below, above = (
         binomtest(right, len(scores)).proportion_ci(method="wilson")

@@ -44,8 +44,14 @@ def model_card(
     if is_agent:
         measured, figures = _agent_figures(source)
     elif tune:
-        count, scores = tune.splits["sealed"], {"this student": tune.post, **tune.rivals()}
+        count, whole = tune.splits["sealed"], None if tune.whole == tune.post else tune.whole
+        scores = {"this student": tune.post, "its wholly right rows": whole, **tune.rivals()}
         measured, figures = f"{count} sealed rows", _shares(scores, count)
+        if form.replies and form.replies.reward:
+            figures = [
+                (name, score, None if at else tune.post_ci)
+                for at, (name, score, _) in enumerate(figures)
+            ]
     elif result := _stored(source, "result.json", EpisodeResult):
         count = tasks[0].splits.hidden
         scores = {"this student": result.post, "the untrained student": result.pre}

@@ -4,36 +4,34 @@ import json
 import math
 import time
 import uuid
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nestrl.rollouts.play import Rollout
-from nestrl.serving.predictor import Predictor
+from nestrl.serving.predictor import Predictor, Question
+from nestrl.serving.wire import ANY_OBJECT, reply_message
 from nestrl.tuning.data.chats import chat_cells
+from nestrl.tuning.data.conversations import read_chat, read_functions, read_response_format
 from nestrl.types.errors import UserError
-from nestrl.types.records import Json
-from nestrl.types.strict import explain
+from nestrl.types.records import Chat, Json
+from nestrl.types.strict import MAX_DEPTH, TOO_DEEP, explain, is_deeper
 
 # Bookkeeping, hints, and settings of sampling, under all of which the greedy answer is a fair one.
 _PASSED_OVER = frozenset(
     "model user metadata store service_tier safety_identifier prompt_cache_key "
-    "prompt_cache_options prompt_cache_retention prediction parallel_tool_calls reasoning_effort "
+    "prompt_cache_options prompt_cache_retention prediction reasoning_effort "
     "verbosity seed temperature top_p top_k min_p".split()
 )
 # The values with which a field asks for nothing, beside the empty ones.
 _NEUTRAL: dict[str, list[Any]] = {
     "n": [1],
     "repetition_penalty": [1],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
-    "tool_choice": ["auto", "none"],
     "function_call": ["auto", "none"],
 }
 _REASONS = {
     "n": "has one answer",
-    "tools": "calls only those it was tuned with",
-    "response_format": "answers only in the form that it was tuned on",
     "top_logprobs": "gives only its own label's probability",
 }
 
@@ -46,6 +44,7 @@ class _Part(BaseModel):
 class _Message(BaseModel):
     role: str
     content: list[_Part] | str | None = None
+    tool_calls: list[Json] | None = None
 
     @property
     def text(self) -> str:
@@ -62,6 +61,10 @@ class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     messages: list[_Message] = Field(min_length=1)
+    tools: list[Json] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: Json | None = None
     stream: bool | None = None
     stream_options: Json | None = None
     logprobs: bool | None = None
@@ -75,6 +78,8 @@ class ChatRequest(BaseModel):
             request = cls.model_validate_json(body)
         except ValidationError as error:
             raise UserError(explain(error, cls)) from None
+        if is_deeper(request.model_dump(), MAX_DEPTH):
+            raise UserError(f"the request is {TOO_DEEP}")
         for name, value in (request.model_extra or {}).items():
             if value and name not in _PASSED_OVER and value not in _NEUTRAL.get(name, ()):
                 reason = _REASONS.get(name, "answers only as it was scored")
@@ -92,8 +97,16 @@ class ChatRequest(BaseModel):
         if any(stop and stop in answer for stop in stops):
             raise UserError("stop: it would cut the answer short; leave it out")
 
-    def prompt(self, predictor: Predictor) -> str:
-        """The prompt that a row with these messages had in training."""
+    def question(self, predictor: Predictor) -> Question:
+        """What the student read in training, for a row with these messages."""
+        replies, schema = predictor.format.replies, read_response_format(self.response_format)
+        if self.tools and not (replies and replies.functions):
+            raise UserError("tools: the student was not tuned to call a client's; leave them out")
+        if schema and (replies is None or predictor.format.choices or replies.tags):
+            raise UserError("response_format: the student has its own form of answer; leave it out")
+        # Its own schema is the stricter, and is the one that it was scored with.
+        schema = None if replies and replies.answer_schema and schema == ANY_OBJECT else schema
+        must_call = self._must_call()
         if self.logprobs and not predictor.format.choices:
             raise UserError("logprobs: only a student with labels has them; leave it out")
         if self.messages[-1].role == "assistant":
@@ -102,6 +115,29 @@ class ChatRequest(BaseModel):
         if not "".join(asked).strip():
             raise UserError("messages: no user message has any text; add one")
         if predictor.reads_chats:
+            turns = [one.model_dump() | {"content": one.text} for one in self.messages]
+            tools = None if self.tool_choice == "none" else self.tools
+            chat = read_chat({"messages": turns, "tools": tools})
+            asks = {"must_call": must_call, "is_one_call": self.parallel_tool_calls is False}
+            return predictor.fitted(chat.model_copy(update=asks | {"answer_schema": schema}))
+        prompt = self._prompt(predictor, asked)
+        chat = Chat(messages=[{"role": "user", "content": prompt}], answer_schema=schema)
+        predictor.format.constraint(chat)
+        return chat if schema else prompt
+
+    def _must_call(self) -> list[str]:
+        offered = [function["name"] for function in read_functions(self.tools or [])]
+        match self.tool_choice:
+            case None | "auto" | "none":
+                return []
+            case "required" if offered:
+                return offered
+            case {"function": {"name": str(name)}} if name in offered:
+                return [name]
+        raise UserError("tool_choice: it asks for a function that is not in tools; add it there")
+
+    def _prompt(self, predictor: Predictor, asked: list[str]) -> str:
+        if predictor.flattens_chats:
             cells = chat_cells([{"role": m.role, "content": m.text} for m in self.messages])
             # One message alone may spell out several inputs, as a text for `predict` does.
             if {k: v for k, v in cells.items() if k in predictor.inputs} != {"prompt": asked[-1]}:
@@ -111,7 +147,7 @@ class ChatRequest(BaseModel):
         return prompt
 
 
-def completion(request: ChatRequest, rollout: Rollout, model: str) -> Json:
+def completion(request: ChatRequest, rollout: Rollout, predictor: Predictor) -> Json:
     text, confidence = rollout.transcript.answer, rollout.confidence
     total, own = len(rollout.trace.tokens), len(rollout.trace.sampled)
     logprobs = None
@@ -119,18 +155,23 @@ def completion(request: ChatRequest, rollout: Rollout, model: str) -> Json:
         # The whole label is one choice, so it is given as one token.
         token = {"token": text, "logprob": math.log(confidence), "bytes": list(text.encode())}
         logprobs = {"content": [token | {"top_logprobs": []}], "refusal": None}
+    message = reply_message(text or "", bool(request.tools) and request.tool_choice != "none")
+    is_cut = (
+        predictor.format.replies and rollout.trace.tokens[-1] not in predictor.format.syntax.stop
+    )
+    reason = "length" if text is None or is_cut else "stop"
     choice = {
         "index": 0,
-        "message": {"role": "assistant", "content": text or "", "refusal": None},
+        "message": message | {"refusal": None},
         "logprobs": logprobs,
-        "finish_reason": "length" if text is None else "stop",
+        "finish_reason": "tool_calls" if "tool_calls" in message else reason,
         "confidence": confidence,
     }
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "object": "chat.completion",
         "created": int(time.time()),
-        "model": model,
+        "model": predictor.name,
         "choices": [choice],
         "usage": {"prompt_tokens": total - own, "completion_tokens": own, "total_tokens": total},
     }
@@ -139,11 +180,12 @@ def completion(request: ChatRequest, rollout: Rollout, model: str) -> Json:
 def events(request: ChatRequest, whole: Json) -> list[str]:
     """A finished completion as server-sent events."""
     (choice,) = whole["choices"]
-    said = {"content": choice["message"]["content"]}
+    said, calls = {"content": choice["message"]["content"]}, choice["message"].get("tool_calls", ())
     going = {"index": 0, "logprobs": None, "finish_reason": None}
     choices = [
         going | {"delta": {"role": "assistant", "content": ""}},
         going | {"delta": said, "logprobs": choice["logprobs"]},
+        *(going | {"delta": {"tool_calls": [{"index": at, **c}]}} for at, c in enumerate(calls)),
         going | {"delta": {}} | {key: choice[key] for key in ("finish_reason", "confidence")},
     ]
     head = whole | {"object": "chat.completion.chunk"}

@@ -17,11 +17,13 @@ from nestrl.engine.processor import uses_gpu
 from nestrl.rollouts.prompt_format import PromptFormat
 from nestrl.scoring import evaluator
 from nestrl.scoring.intervals import score_interval
+from nestrl.serving import llama_cpp
 from nestrl.serving.source import Source, load_weights, salt_of
-from nestrl.store.exports import Weights
+from nestrl.store.exports import GGUF, Weights
 from nestrl.store.formats import as_record, read_stored_lines
 from nestrl.store.models import model_folder
 from nestrl.tasks.families import family_of
+from nestrl.tasks.rewarded_rows import JUDGE
 from nestrl.tasks.splits import split_problems
 from nestrl.types.errors import Fault
 from nestrl.types.records import Progress, Sampler, Sampling
@@ -31,7 +33,7 @@ from nestrl.types.tuning import ScoredRow
 _ROWS_AT_ONCE = 16
 _AGENT_TASKS = 3
 _FIRST_TURN_TOKENS = 32
-Scored = list[tuple[object, float]]
+Scored = list[tuple[Any, float]]
 """An answer and its score, for each row."""
 
 
@@ -76,9 +78,22 @@ def check_export(
             progress.update(label, len(made), len(problems))
         return made
 
+    def llama_cpp_check(scored: Scored) -> dict[str, int]:
+        if not ((file := exported.folder / GGUF).is_file() and llama_cpp.is_installed()):
+            return {}
+        pairs = zip(llama_cpp.answers(file, form, problems, progress), scored, strict=True)
+        same = sum(llama_cpp.is_same(theirs, ours) for theirs, (ours, _) in pairs)
+        return {"llama_cpp_same_answers": same}
+
     path, cure = source.run / "predictions.jsonl", "delete it"
     saved = [as_record(row, path, ScoredRow, cure) for row in read_stored_lines(path, cure)[:most]]
     before = [(row.answer, row.score) for row in saved]
+    # A judge is gone by now, and the same answers would only be paid for again.
+    is_judged = bool(task.rows and task.rows.scorer == JUDGE)
+    if task.rows and is_judged:
+        replies = task.rows.replies and task.rows.replies.model_copy(update={"reward": None})
+        rows = task.rows.model_copy(update={"scorer": "exact", "replies": replies})
+        task = task.model_copy(update={"rows": rows})
     with closing(family_of(task)):
         # Answers that were saved in bf16 may differ from any in 32 bits, where two nearly tie.
         if len(before) != len(problems) or source.was_bf16:
@@ -86,7 +101,10 @@ def check_export(
                 load_weights(weights, device, "fp32"), weights.model, "scoring the run"
             )
         after = answers(lambda: plain.sampler(None, 0), exported.model, "scoring the export")
-    return _compared(before, after) | {"reloaded_ci": score_interval([s for _, s in after])}
+    scores = _compared(before, after)
+    if is_judged:
+        return scores | {"score": None, "reloaded_score": None} | llama_cpp_check(before)
+    return scores | {"reloaded_ci": score_interval([s for _, s in after])} | llama_cpp_check(before)
 
 
 def _first_turns(sampler: Sampler, tasks: Sequence[Task], form: PromptFormat) -> Scored:

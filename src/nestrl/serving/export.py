@@ -26,6 +26,11 @@ from nestrl.types.results import Interval
 from nestrl.types.strict import Strict
 from nestrl.types.task import Task
 
+_OTHER_DECODING = (
+    "llama.cpp gave some other answers: it computes in 16 bits, and is not kept to the labels or "
+    "tags unless a request gives it a grammar"
+)
+
 
 class Exported(Strict):
     out: Path
@@ -40,6 +45,9 @@ class Exported(Strict):
     """The score of the export, in plain transformers."""
     reloaded_ci: Interval | None = None
     same_answers: int | None = None
+    gguf: bool = False
+    llama_cpp_same_answers: int | None = None
+    """How many of the rows' answers llama.cpp gave too, if it is installed."""
     notes: tuple[str, ...] = ()
 
 
@@ -48,6 +56,7 @@ def export(
     out: str | Path | None = None,
     *,
     merged: bool = False,
+    gguf: bool = False,
     rows: int | None = None,
     force: bool = False,
     trust: bool = False,
@@ -55,18 +64,22 @@ def export(
     home: str | Path = "runs",
     progress: Progress | None = None,
 ) -> Exported:
-    """Write a PEFT adapter or a merged model, if it gives the run's answers on `rows` rows."""
+    """Write a PEFT adapter or a merged model, if it gives the run's answers on `rows` rows.
+
+    With `gguf`, the folder also gets the model as one file for llama.cpp and Ollama.
+    """
     progress = progress or Silent()
     with downloaded(run, home, trust, progress) as name:
         source = find_source(name, home, trust)
         _require_exportable(source, run)
-        return _export(source, out, merged, rows, force, device, progress)
+        return _export(source, out, merged, gguf, rows, force, device, progress)
 
 
 def _export(
     source: Source,
     out: str | Path | None,
     merged: bool,
+    gguf: bool,
     rows: int | None,
     force: bool,
     device: str,
@@ -74,7 +87,7 @@ def _export(
 ) -> Exported:
     weights, is_student = source.weights, source.weights.is_student
     is_tinkers = has_tinkers_layout(weights.folder)
-    default = Path("exports", source.name.replace("/", "-") + "-merged" * merged)
+    default = Path("exports", source.name.replace("/", "-") + "-merged" * merged + "-gguf" * gguf)
     out = Path(out or default).expanduser().resolve()
     files.require_out(out, weights, force)
     settings = None if is_student or not source.run else stored_settings(source.run)
@@ -88,6 +101,10 @@ def _export(
         if is_student
         else files.agent_format(weights.model, settings, tasks[0])
     )
+    if gguf:
+        from nestrl.serving.gguf_file import require_gguf
+
+        require_gguf(form)
     notes = [] if is_checked else ["it was not scored again"]
     if form.rows and form.rows.tools:
         notes.append("the tools file is not copied, as it may hold a secret; give it with --tools")
@@ -100,15 +117,22 @@ def _export(
             (files.write_merged if merged else files.write_adapter)(weights, folder)
         files.write_format(form, is_student, folder)
         save_role(folder, settings.agent)
+        if gguf:
+            files.write_for_llama_cpp(weights, form, folder)
         scores: dict[str, Any] = {}
         if is_checked:
             from nestrl.serving.check import check_export
 
             scores = check_export(source, tasks, form, Weights.at(folder), rows, device, progress)
+            if gguf and "llama_cpp_same_answers" not in scores:
+                notes.append("llama-server is not on PATH, so the GGUF file was not checked")
+            if scores.get("llama_cpp_same_answers", scores["rows"]) < scores["rows"]:
+                notes.append(_OTHER_DECODING)
         result = Exported(
             out=out,
             kind="student" if is_student else "agent",
             merged=merged,
+            gguf=gguf,
             base_model=files.hub_name(weights.model) or Path(weights.model).name,
             notes=tuple(notes),
             **scores,

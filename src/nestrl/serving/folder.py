@@ -8,6 +8,7 @@ from typing import Any
 from nestrl.agent_env.instructions import opening
 from nestrl.agent_env.tools import tools_for
 from nestrl.agents.dialogue import agent_syntax
+from nestrl.rollouts.chat import ChatSyntax
 from nestrl.rollouts.prompt_format import PromptFormat, answer_call
 from nestrl.rollouts.tokenizer import load_tokenizer
 from nestrl.store import exports, models
@@ -74,6 +75,13 @@ def write_merged(weights: Weights, folder: Path) -> None:
     finish_merged(models.model_folder(weights.model), folder)
 
 
+def write_for_llama_cpp(weights: Weights, form: PromptFormat, folder: Path) -> None:
+    from nestrl.serving.check import plain_model
+    from nestrl.serving.gguf_file import write_gguf
+
+    write_gguf(plain_model(weights, "cpu").network.merge_and_unload(), form, folder)
+
+
 def finish_merged(base: Path, folder: Path) -> None:
     """Complete a folder that has a merged model's weights and config."""
     config = read_document(folder / "config.json")
@@ -118,11 +126,12 @@ def _write_decoding(form: PromptFormat, folder: Path) -> None:
     assert form.tokenizer
     template, stop = form.tokenizer.template_source, sorted(form.syntax.stop)
     # It was trained with thinking off, which other runtimes do not know to ask for.
-    no_thinking = "{% set enable_thinking = false +%}" * ("enable_thinking" in template)
+    template = "{% set enable_thinking = false +%}" * ("enable_thinking" in template) + template
+    template = form.syntax.template if isinstance(form.syntax, ChatSyntax) else template
     greedy = {"do_sample": False, "max_new_tokens": form.max_turn_tokens}
     ending = {"eos_token_id": stop, "pad_token_id": stop[0]}
     for model in (folder, *folder.glob(OWN_BASE)):
-        write_text(model / "chat_template.jinja", no_thinking + template)
+        write_text(model / "chat_template.jinja", template)
         write_json(model / "generation_config.json", {**greedy, **ending, **_only_labels(form)})
         if form.tokenizer.is_verbatim:
             # The class that it declares may rebuild tokenizer.json with other rules.
@@ -172,10 +181,11 @@ def _plain_format(form: PromptFormat, tokenizer: Any) -> dict[str, Any]:
         raise UserError("a taskset's tools cannot be exported; use the run's adapter/ with PEFT")
     # Any turn that ended by itself is followed by the same text.
     result = syntax.replies(syntax.write(answer_call("a")), [Message("tool", "{}")])
+    tools = [] if syntax.name in ("lines", "files", "reply") else [t.schema() for t in form.tools]
+    if form.replies:
+        tools = [{"type": "function", "function": one} for one in form.replies.offered(None)]
     return {
-        "tools": None
-        if syntax.name in ("lines", "files", "reply")
-        else [t.schema() for t in form.tools],
+        "tools": tools or None,
         "stop": sorted(syntax.stop),
         "result": tokenizer.decode(list(result), clean_up_tokenization_spaces=False),
         "labels": {label: list(tokens) for tokens, label in form.choices.items()},

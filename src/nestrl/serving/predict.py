@@ -4,15 +4,18 @@ import os
 import sys
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nestrl.console.progress import Silent
-from nestrl.serving.predictor import Predictor
+from nestrl.serving.predictor import Predictor, Question
 from nestrl.store.files import require_replaceable, write_bytes
+from nestrl.tasks.scorers import as_calls
+from nestrl.tuning.data.chat_examples import has_question, located
 from nestrl.tuning.data.columns import find_column
+from nestrl.tuning.data.conversations import read_chat
 from nestrl.tuning.data.examples import prompt_of
 from nestrl.tuning.data.files import WRITTEN_SUFFIXES, read_table, with_columns
 from nestrl.tuning.data.header import distinct_names
@@ -31,6 +34,7 @@ class Predicted(Strict):
     confidence: float | None
     """The prediction's probability among the labels, if there are any."""
     calls: tuple[dict[str, Any], ...]
+    """The calls that it made of its tools, or that its reply asks the client to make."""
 
 
 class PredictedFile(Strict):
@@ -51,11 +55,10 @@ def predict(
     """The student's answer to each text."""
     with Predictor(run, tools, device, home, trust) as predictor:
         given = [texts] if isinstance(texts, str) else texts
-        prompts = [predictor.prompt_from_text(text) for text in given]
-        if not all(prompts):
+        questions = list(map(predictor.question, given))
+        if not all(questions):
             raise UserError("a text is empty; give the student something to read")
-        answers = _answers(predictor, prompts, Silent())
-    return [answers[prompt] for prompt in prompts]
+        return list(filter(None, _answers(predictor, questions, Silent())))
 
 
 def predict_file(
@@ -69,22 +72,53 @@ def predict_file(
     """Write the rows of `file` again, each with a prediction and its confidence."""
     names = predictor.inputs
     table = read_table(file, names[0] if len(names) == 1 and not inputs else None)
-    columns = [table.cells[column] for column in _input_columns(table, names, inputs)]
-    rows = [dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True)]
-    prompts = [predictor.prompt(row) for row in rows]
-    answers = _answers(predictor, prompts, progress)
-    made = {p: (a.prediction, a.confidence and round(a.confidence, 4)) for p, a in answers.items()}
-    added = {n: made.get(p, (None, None)) for n, p in zip(table.positions, prompts, strict=True)}
+    is_whole = predictor.reads_chats and table.has_chats
+    asked = list(_chats(predictor, table) if is_whole else _prompts(predictor, table, inputs))
+    questions = [question for question, _ in asked]
+    answers = _answers(predictor, questions, progress)
+    added = {
+        position: (one.prediction, one.confidence and round(one.confidence, 4))
+        if one
+        else (None, None)
+        for position, one in zip(table.positions, answers, strict=True)
+    }
     headings = distinct_names([*table.columns, "prediction", "confidence"], [])[-2:]
     _write(file, out, with_columns(table, out, headings, added), force)
-    uncut = (prompt_of(row, names, sys.maxsize) for row in rows)
     counts = {
-        "made no prediction for {} with no input": prompts.count(""),
-        "the student gave no answer to {}": sum(made[p][0] is None for p in prompts if p),
-        "cut {}, as in training": sum(a != b for a, b in zip(uncut, prompts, strict=True)),
+        "made no prediction for {} with no input": answers.count(None),
+        "the student gave no answer to {}": sum(one.prediction is None for one in answers if one),
+        "cut {}, as in training": sum(is_cut for _, is_cut in asked),
     }
     notes = [note.format(counted(count, "row")) for note, count in counts.items() if count]
-    return PredictedFile(out=out, rows=len(prompts), notes=(*table.notes, *notes))
+    return PredictedFile(out=out, rows=len(asked), notes=(*table.notes, *notes))
+
+
+def _prompts(
+    predictor: Predictor, table: Table, inputs: Sequence[str]
+) -> Iterator[tuple[Question, bool]]:
+    """Each row's question, and whether it was cut."""
+    names = predictor.inputs
+    columns = [table.cells[column] for column in _input_columns(table, names, inputs)]
+    for cells in zip(*columns, strict=True):
+        row = dict(zip(names, cells, strict=True))
+        if predictor.reads_chats:
+            yield predictor.question(*cells), False
+        else:
+            yield (prompt := predictor.prompt(row)), prompt != prompt_of(row, names, sys.maxsize)
+
+
+def _chats(predictor: Predictor, table: Table) -> Iterator[tuple[Question, bool]]:
+    """The same for chats. A last turn of the assistant's is the one to predict."""
+    assert predictor.format.replies
+    known = predictor.format.replies.offered(None)
+    for place, position in zip(table.places, table.positions, strict=True):
+        with located(table, place):
+            chat = read_chat(table.records[position - 1], known)
+            if chat.messages and chat.messages[-1]["role"] == "assistant":
+                chat.messages.pop()
+            chat = chat if known else chat.model_copy(update={"functions": []})
+            fitted = predictor.fitted(chat) if has_question(chat) else None
+        yield fitted or "", fitted not in (None, chat)
 
 
 def as_file(word: str) -> Path | None:
@@ -99,19 +133,22 @@ def as_file(word: str) -> Path | None:
 
 
 def _answers(
-    predictor: Predictor, prompts: Sequence[str], progress: Progress
-) -> dict[str, Predicted]:
-    """The answer to each prompt that is not empty. A tool's first outage is raised."""
-    distinct, answers = [prompt for prompt in dict.fromkeys(prompts) if prompt], {}
-    for prompt, rollout in zip(distinct, predictor.answer(distinct), strict=True):
+    predictor: Predictor, questions: Sequence[Question], progress: Progress
+) -> list[Predicted | None]:
+    """The answer to each question that is not empty. A tool's first outage is raised."""
+    distinct, answers = {repr(question): question for question in questions if question}, {}
+    may_call = bool(predictor.format.replies and predictor.format.replies.functions)
+    for key, rollout in zip(distinct, predictor.answer(list(distinct.values())), strict=True):
         if isinstance(rollout, NestrlError):
             raise rollout
         said = rollout.transcript.to_json()
-        answers[prompt] = Predicted(
-            prediction=said["answer"], confidence=rollout.confidence, calls=said["calls"]
+        asked = as_calls(said["answer"]) if may_call else ()
+        calls = said["calls"] + [{"name": c["name"], "args": c["arguments"]} for c in asked]
+        answers[key] = Predicted(
+            prediction=said["answer"], confidence=rollout.confidence, calls=calls
         )
         progress.update("predicting", len(answers), len(distinct))
-    return answers
+    return [answers.get(repr(question)) for question in questions]
 
 
 def choose_out(file: Path, out: Path | None, force: bool) -> Path:

@@ -18,13 +18,15 @@ from nestrl.serving.source import Source, find_source, load_weights
 from nestrl.store.models import model_config, model_folder
 from nestrl.tasks.families import built_in_family, family_of
 from nestrl.tasks.user.tools import UserTools
-from nestrl.tuning.data.cutting import TokenLimit, fitted
-from nestrl.tuning.data.examples import cleaned, prompt_of
-from nestrl.tuning.data.names import listed, plain_name
+from nestrl.tuning.data.cutting import TokenLimit, fitted, fitted_chat
+from nestrl.tuning.data.examples import prompt_of
+from nestrl.tuning.data.names import cleaned, listed, plain_name
 from nestrl.tuning.data.table import cell_text
 from nestrl.types.errors import NestrlError, UserError
-from nestrl.types.records import Problem, RolloutId, ToolCall, Transcript
+from nestrl.types.records import Chat, Problem, RolloutId, ToolCall, Transcript
 
+Question = str | Chat
+"""A prompt, or a conversation for a student with plain replies."""
 _FAMILY_CHARACTERS = 800
 _MAX_OUTAGES = 2
 """After so many outages in a batch, a tool's calls fail at once. Each takes three time-outs."""
@@ -49,7 +51,9 @@ class Predictor(ExitStack):
         self.format = PromptFormat.from_json(weights.saved_format(), weights.model)
         rows = self.format.rows
         self.inputs = rows.inputs if rows else ("prompt",)
-        self.reads_chats = rows is not None and "prompt" in rows.inputs
+        self.reads_chats = bool(self.format.replies and self.format.replies.reads_chats)
+        self.flattens_chats = rows is not None and "prompt" in rows.inputs and not self.reads_chats
+        """Whether it reads a chat as one text, with a `role: text` line for each turn."""
         self._characters = rows.max_characters if rows else _FAMILY_CHARACTERS
         most = rows.max_tokens if rows else None
         self._tokens = TokenLimit.of(most, weights.model) if most else None
@@ -64,6 +68,27 @@ class Predictor(ExitStack):
         """A row's prompt, cleaned and cut as in training. It is empty if the cells are."""
         return prompt_of(cells, self.inputs, self._characters, self._tokens)
 
+    def question(self, text: str) -> Question:
+        """What the student reads for a text. It is empty if the text is."""
+        if not (self.reads_chats and self.format.replies and (said := cleaned(cell_text(text)))):
+            return self.prompt_from_text(text)
+        functions = self.format.replies.offered(None)
+        return self.fitted(
+            Chat(messages=[{"role": "user", "content": said}], functions=[*functions])
+        )
+
+    def fitted(self, chat: Chat) -> Chat:
+        """The chat, cut as in training. One that the student cannot read or answer is refused."""
+        assert self.format.replies
+        most = self.format.replies.max_chat_tokens
+        chat = fitted_chat(chat, most, lambda one: len(self.format.opening("", one)))
+        if len(self.format.opening("", chat)) > most:
+            raise UserError(
+                f"tools: they and the last calls need over {most:,} tokens; offer fewer"
+            )
+        self.format.constraint(chat)
+        return chat
+
     def prompt_from_text(self, text: str) -> str:
         """A text's prompt. Several inputs come as a JSON object, or as a `name: text` line each.
 
@@ -74,18 +99,23 @@ class Predictor(ExitStack):
             if self._tokens:
                 return fitted(line_parts(cleaned(text), names), self._characters, *self._tokens)
             return prompt_of({"text": text}, ["text"], self._characters)
-        cells = dict.fromkeys(names, "") | {"prompt" if self.reads_chats else names[-1]: text}
+        cells = dict.fromkeys(names, "") | {"prompt" if self.flattens_chats else names[-1]: text}
         with suppress(ValueError, RecursionError, AttributeError):
             fields = {plain_name(k): cell_text(value) for k, value in json.loads(text).items()}
             # What a chat's user says may be JSON of its own.
-            cells = cells if self.reads_chats and "prompt" not in fields else fields
+            cells = cells if self.flattens_chats and "prompt" not in fields else fields
         if missing := [name for name in self.inputs if plain_name(name) not in cells]:
             raise UserError(f"the JSON object lacks {listed(missing)}; add it, even if empty")
         return self.prompt({name: cells[plain_name(name)] for name in self.inputs})
 
-    def answer(self, prompts: Sequence[str]) -> Iterator[Rollout | NestrlError]:
-        """Each prompt's rollout, in order, or the error of a tool's outage that it met."""
-        problems = [Problem(prompt=prompt, answer="unknown", world={}) for prompt in prompts]
+    def answer(self, questions: Sequence[Question]) -> Iterator[Rollout | NestrlError]:
+        """Each question's rollout, in order, or the error of a tool's outage that it met."""
+        problems = [
+            Problem(prompt="a chat", answer="unknown", conversation=asked)
+            if isinstance(asked, Chat)
+            else Problem(prompt=asked, answer="unknown", world={})
+            for asked in questions
+        ]
         for batch in batches(problems) if problems else ():
             env = _LiveEnvironment(self._run_tool)
             with using_idle_cores():

@@ -76,17 +76,18 @@ def chat_app(predictor: Predictor, key: SecretStr | None, say: Callable[[str], N
     @api.post("/chat/completions")
     async def chat(request: Request) -> Response:
         asked = ChatRequest.read(await _body(request))
+        question = await asyncio.to_thread(asked.question, predictor)
         if len(batcher.waiting) >= MAX_WAITING:
             raise HTTPException(429, f"{MAX_WAITING:,} requests are waiting; try again later")
         # A stream starts only once the answer is known, so an outage is still an HTTP error.
-        rollout = await batcher.ask(asked.prompt(predictor))
+        rollout = await batcher.ask(question)
         if isinstance(rollout, Exception):
             say(f"a request failed: {type(rollout).__name__}: {rollout}")
             if isinstance(rollout, Fault):
                 raise HTTPException(502, "a tool's service failed; the server's log has the cause")
             raise HTTPException(500, "the student failed; the server's log has the cause")
         asked.require_uncut(rollout.transcript.answer or "", predictor)
-        whole = completion(asked, rollout, predictor.name)
+        whole = completion(asked, rollout, predictor)
         if asked.stream:
             return StreamingResponse(events(asked, whole), media_type="text/event-stream")
         return JSONResponse(whole)

@@ -15,6 +15,7 @@ from nestrl.outer.checkpoints import (
     tinker_state,
 )
 from nestrl.outer.tinker import SCHEME, fetch_adapter
+from nestrl.rollouts.chat import ChatSyntax
 from nestrl.store.exports import RECORD, Weights, find_weights
 from nestrl.store.files import write_json
 from nestrl.store.formats import as_record, read_stored
@@ -55,9 +56,10 @@ class Source:
         settings = read_manifest(self.run).get("settings") if self.run else None
         if not isinstance(settings, dict) or settings.get("precision") != "bf16":
             return False
-        # On a CPU, a narrow model is in fp32 whatever the run says.
+        # On a CPU, a narrow model and plain replies are scored in fp32 whatever the run says.
         config = model_config(model_folder(self.weights.model, weights=False))
-        return not (settings.get("device") == "cpu" and is_narrow(config))
+        is_plain = self.weights.saved_format().get("syntax") == ChatSyntax.name
+        return not (settings.get("device") == "cpu" and (is_plain or is_narrow(config)))
 
     def task(self) -> Task | None:
         """The task that a student was trained on. An export has none."""

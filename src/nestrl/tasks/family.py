@@ -12,6 +12,7 @@ from nestrl.sandbox.student_code import run_code
 from nestrl.types.job import Prediction
 from nestrl.types.records import (
     ChatStudent,
+    Environment,
     Exchange,
     Json,
     Problem,
@@ -25,6 +26,7 @@ from nestrl.types.task import Constraints, Rows, Split
 Steps = Sequence[Sequence[str]]
 Mistake = Literal["wrong", "missing", "spoilt"]
 Preamble = tuple[tuple[str, str], ...]
+Ended = Sequence[tuple[Problem, Transcript]]
 Runner = Callable[[Iterable[Sequence[Problem]], Callable[[], ChatStudent]], Iterator[Prediction]]
 
 MAX_FILE_CHARACTERS = 1_000_000
@@ -80,6 +82,9 @@ class Family:
     """The columns and labels that a saved prompt format keeps, to serve new rows with."""
     runner: Runner | None = None
     """Another library's runner, which plays the eval as a chat. The whole reply is the answer."""
+    is_served = False
+    """Whether its students are scored in fp32 on a CPU. In bf16 a near tie depends on the batch, so
+    a server would not always give the answer that was scored."""
     keeps_predictions = False
     """Whether every job's result holds each answer, and not only the mean score."""
 
@@ -149,6 +154,13 @@ class Family:
     def score(self, problem: Problem, transcript: Transcript) -> float:
         """Score a rollout from 0 to 1. `problem` holds the world as the rollout left it."""
         return float((transcript.answer or "").strip().lower() == problem.answer.lower())
+
+    def score_all(self, ended: Ended) -> list[float]:
+        return [self.score(problem, transcript) for problem, transcript in ended]
+
+    def training_environment(self, workspace: Environment) -> Environment:
+        """The workspace's environment, with any reward that the family gives beside its rubric."""
+        return workspace
 
     def preamble(self, by_line: bool) -> Preamble:
         """The student's first messages. `by_line` is for a student with no tool template."""
@@ -261,4 +273,4 @@ class FamilyEnvironment:
         return [self._family.run(self._open[id_].world, call) for id_, call in calls]
 
     def score(self, done: Mapping[RolloutId, Transcript]) -> list[float | None]:
-        return [self._family.score(self._open.pop(id_), done[id_]) for id_ in done]
+        return [*self._family.score_all([(self._open.pop(id_), done[id_]) for id_ in done])]

@@ -25,9 +25,13 @@ FAMILY_NAME = "rows"
 
 _CALL_TOKENS = 40
 _MAX_LISTED_CHARACTERS = 2000
+_TURNS = """\
+The student reads a prompt, calls tools, and ends with `answer(value)`. It has {} turns,
+the answer included. nestrl owns the prompt format and the call syntax, and adds `answer` itself."""
+_PLAIN = """\
+The student reads a prompt, or a problem's `conversation` if it has one. Its reply is the answer."""
 _GUIDE = """\
-The student reads a prompt, calls tools, and ends with `answer(value)`. It has {turns} turns,
-the answer included. nestrl owns the prompt format and the call syntax, and adds `answer` itself.
+{turns}
 The eval is greedy, and scores the answer from 0 to 1 as the `rubric.py` that you start with does.
 {labels}
 The workspace already works. `train*.jsonl` hold the training rows, and the eval's rows are others
@@ -79,6 +83,10 @@ class RowsFamily(Family):
 
     def __init__(self, rows: Rows) -> None:
         self.rows, self.specs = rows, rows.tools
+        self.is_served = rows.replies is not None
+        if rows.scorer == "calls":
+            # Where no call is right, so is any reply that has none.
+            self.costly_mistakes = ("missing",)
         self.runs_user_code = bool(rows.tools) or rows.scorer not in SCORERS
         if self.runs_user_code:
             self.needs_this_machine = "your tools and scorer run only here"
@@ -111,14 +119,16 @@ class RowsFamily(Family):
         if scorer := SCORERS.get(self.rows.scorer):
             return scorer(answer, expected)
         name = find_function("--scorer", self.rows.scorer).name
-        score = float(self._scorer_process.ask("score", name, answer, expected, prompt))
+        score = float(self.scorer_process.ask("score", name, answer, expected, prompt))
         if not (math.isfinite(score) and 0 <= score <= 1):
             raise UserError(f"--scorer {name}: returned {score}; return a number from 0 to 1")
         return score
 
     def preamble(self, by_line: bool) -> Preamble:
         label, listed = self.rows.label, ", ".join(self.rows.labels or ())
-        if not by_line:
+        if replies := self.rows.replies:
+            text = "" if replies.reads_chats else f"Reply with the {label}."
+        elif not by_line:
             text = f"{'Use the tools, then call' if self.specs else 'Call'} answer with {label}."
         elif self.specs:
             text = "".join(f"{tool.signature}: {tool.description}\n" for tool in self.specs)
@@ -128,12 +138,14 @@ class RowsFamily(Family):
         # Training teaches the labels, and would pay for a list of them at every step.
         if self.rows.shots and 0 < len(listed) <= _MAX_LISTED_CHARACTERS:
             text += f" The {label} is one of: {listed}."
-        return (("system", text), *self.rows.shots)
+        return (("system", text.strip()), *self.rows.shots)
 
     def max_turns(self, level: int) -> int:
         return super().max_turns(level) if self.specs else 1
 
     def turn_tokens(self, level: int, answer_tokens: Callable[[str], int]) -> int:
+        if self.rows.replies and self.rows.replies.max_tokens:
+            return self.rows.replies.max_tokens
         longest = answer_tokens(self.rows.longest_answer)
         return max(longest * 3 // 2, _CALL_TOKENS if self.specs else 0)
 
@@ -151,7 +163,8 @@ class RowsFamily(Family):
     def guide(self, level: int) -> str:
         count = len(self.rows.labels or ())
         labels = f"In the eval the student can answer only with one of the {count} labels.\n"
-        return _GUIDE.format(turns=self.max_turns(level), labels=labels if count else "")
+        turns = _PLAIN if self.rows.replies else _TURNS.format(self.max_turns(level))
+        return _GUIDE.format(turns=turns, labels=labels if count else "")
 
     def for_workspace(self) -> User:
         most = self.rows.calls.max_calls
@@ -173,12 +186,12 @@ class RowsFamily(Family):
         """The user chose the student for these rows."""
 
     def close(self) -> None:
-        for name in ("user_tools", "_scorer_process"):
+        for name in ("user_tools", "scorer_process"):
             if started := vars(self).get(name):
                 started.close()
 
     @functools.cached_property
-    def _scorer_process(self) -> UserProcess:
+    def scorer_process(self) -> UserProcess:
         file = find_function("--scorer", self.rows.scorer).file
         return UserProcess(file, self.rows.calls.seconds)
 
@@ -198,6 +211,3 @@ class RowsFamily(Family):
                 size = len(line)
             parts[-1].append(line)
         return {f"train{f'-{n + 1}' if n else ''}.jsonl": "".join(p) for n, p in enumerate(parts)}
-
-
-rows_family = functools.lru_cache(maxsize=4)(RowsFamily)

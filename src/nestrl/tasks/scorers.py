@@ -23,6 +23,8 @@ _MINUS = re.compile(
 )
 _POWERS = {"k": 3, "K": 3, "M": 6, "B": 9, "bn": 9, "thousand": 3, "million": 6, "billion": 9}
 _TAG_FIELDS = ("tags", "labels", "categories", "topics", "intents")
+CALL_START = "<tool_call>"
+CALL_END = "</tool_call>"
 
 
 def label(answer: str, expected: str) -> float:
@@ -61,6 +63,50 @@ def tags(answer: str, expected: str) -> float:
     if not wanted:
         return exact(answer, expected)
     return len(given & wanted) / len(given | wanted)
+
+
+def calls(answer: str, expected: str) -> float:
+    """The same calls, in any order. Each earns its share of a right name and right arguments.
+
+    Where no call is right, any reply with none gets 1: words are not compared.
+    """
+    pairs = paired_calls(answer, expected)
+    total = sum(_agreement(given, wanted) for given, wanted in pairs if given and wanted)
+    return total / len(pairs) if pairs else float(CALL_START not in answer)
+
+
+def paired_calls(answer: str, expected: str) -> list[tuple[Any, Any]]:
+    """Each call that was made, with the closest expected one of its name. None is for no match."""
+    given, wanted = dict(enumerate(as_calls(answer))), dict(enumerate(as_calls(expected)))
+    matches = [(_agreement(given[a], wanted[b]), a, b) for a in given for b in wanted]
+    pairs = []
+    for share, a, b in sorted(matches, reverse=True):
+        if share and a in given and b in wanted:
+            pairs.append((given.pop(a), wanted.pop(b)))
+    return pairs + [(c, None) for c in given.values()] + [(None, c) for c in wanted.values()]
+
+
+def as_calls(text: str) -> list[dict[str, Any]]:
+    """The calls in a reply, each with its `name` and its `arguments`."""
+    found, at = [], 0
+    while (at := text.find(CALL_START, at)) >= 0:
+        at += len(CALL_START)
+        try:
+            call, at = json.JSONDecoder().raw_decode(text, at)
+        except (ValueError, RecursionError):
+            continue
+        match call:
+            case {"name": str(), "arguments": dict()}:
+                found.append(call)
+    return found
+
+
+def _agreement(given: dict[str, Any], wanted: dict[str, Any]) -> float:
+    if given["name"] != wanted["name"]:
+        return 0.0
+    ours, theirs = given["arguments"], wanted["arguments"]
+    agreed = sum(_same(ours[k], theirs[k], k) for k in ours.keys() & theirs.keys())
+    return (1 + agreed) / (1 + len(ours.keys() | theirs.keys()))
 
 
 def as_number(text: str) -> Decimal | None:
@@ -123,4 +169,5 @@ SCORERS: dict[str, Callable[[str, str], float]] = {
     "numeric": numeric,
     "json": fields,
     "tags": tags,
+    "calls": calls,
 }

@@ -18,7 +18,10 @@ _MAX_MISSES = 2000
 
 def split_problems(task: Task, split: Split, salt: str) -> tuple[Problem, ...]:
     if not (family := family_of(task)).has_generator:
-        return family.stored_problems(split)
+        # A task that asks for fewer gets them from all over the file, which may be sorted.
+        stored = family.stored_problems(split)
+        size = min(len(stored), getattr(task.splits, split))
+        return tuple(stored[at * len(stored) // size] for at in range(size))
     seed = f"{salt} {task.family} {task.level} {split}"
     return _draw(family, task.level, split, getattr(task.splits, split), salt, seed)
 

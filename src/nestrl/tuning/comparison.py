@@ -1,41 +1,19 @@
-"""The baselines that the tuned student is compared with, its errors, and the verdict."""
+"""The few-shot student, which is one of the tuned student's rivals, and the verdict."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from itertools import islice, zip_longest
 
 from nestrl.rollouts.prompt_format import PromptFormat, answer_call, as_lines
 from nestrl.rollouts.students import check_student
 from nestrl.rollouts.tokenizer import load_tokenizer
-from nestrl.tasks.rows import rows_family
-from nestrl.tuning.data.examples import Example
+from nestrl.tasks.families import rows_family
 from nestrl.types.records import Problem, Transcript
 from nestrl.types.task import Task
-from nestrl.types.tuning import LabelErrors, ScoredRow, TuneResult
+from nestrl.types.tuning import TuneResult
 
 _MAX_SHOTS = 20
 _SHOT_CHARACTERS = 3000
-_MAX_TFIDF_ROWS = 20_000
-_MAX_WEIGHTS = 4_000_000
-
-
-def tfidf(train: Sequence[Example], prompts: Sequence[str]) -> list[str]:
-    """The answers of logistic regression on character n-grams."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.linear_model import LogisticRegression
-
-    train = train[:_MAX_TFIDF_ROWS]
-    if (labels := len({row.answer for row in train})) < 2:
-        return [train[0].answer] * len(prompts)
-    vectorizer = TfidfVectorizer(
-        analyzer="char_wb",
-        ngram_range=(2, 5),
-        sublinear_tf=True,
-        max_features=_MAX_WEIGHTS // labels,
-    )
-    table = vectorizer.fit_transform([row.prompt for row in train])
-    model = LogisticRegression(C=20, max_iter=300).fit(table, [row.answer for row in train])
-    return [str(answer) for answer in model.predict(vectorizer.transform(prompts))]
 
 
 def few_shot_task(task: Task, student: str) -> Task:
@@ -47,7 +25,8 @@ def few_shot_task(task: Task, student: str) -> Task:
             by_answer[problem.answer].append(problem)
     in_turn = (problem for turn in zip_longest(*by_answer.values()) for problem in turn if problem)
     prompt_format = PromptFormat.of(family, task.level, student)
-    longest = max(len(prompt_format.opening(p.prompt)) for p in family.stored_problems("sealed"))
+    sealed = family.stored_problems("sealed")
+    longest = max(len(prompt_format.opening(p.prompt, p.conversation)) for p in sealed)
     room = check_student(student) - longest - prompt_format.max_turn_tokens
     shots: list[tuple[str, str]] = []
     fitting = task
@@ -68,23 +47,13 @@ def _messages(
 ) -> Iterator[tuple[str, str]]:
     syntax, decode = prompt_format.syntax, load_tokenizer(student).decode
     yield "user", problem.prompt
-    if syntax.name == "lines":
-        yield "assistant", as_lines(solved)
+    if prompt_format.replies or syntax.name == "lines":
+        yield "assistant", problem.answer if prompt_format.replies else as_lines(solved)
         return
     for step in solved.exchanges:
         yield "assistant", decode(syntax.write(step.call))
         yield "user", f"<tool_response>\n{step.result}\n</tool_response>"
     yield "assistant", decode(syntax.write(answer_call(solved.answer)))
-
-
-def errors_by_label(rows: Sequence[ScoredRow]) -> tuple[LabelErrors, ...]:
-    """Each label's errors, starting with the label that has most."""
-    found = []
-    for label, count in sorted(Counter(row.expected for row in rows).items()):
-        wrong = Counter(row.answer or "" for row in rows if row.expected == label and row.score < 1)
-        taken = dict(wrong.most_common())
-        found.append(LabelErrors(label=label, rows=count, errors=wrong.total(), taken_for=taken))
-    return tuple(sorted(found, key=lambda label: -label.errors))
 
 
 def verdict(result: TuneResult) -> str | None:

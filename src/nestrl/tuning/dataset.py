@@ -6,7 +6,7 @@ The splits depend on the seed and on what the rows say, and not on their order o
 import gc
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,14 +14,20 @@ from hashlib import sha256
 from itertools import chain
 from pathlib import Path
 from statistics import median
+from typing import Literal
 
 from nestrl.store.user_module import find_function
+from nestrl.tasks.calls import as_json, in_order
+from nestrl.tasks.rewarded_rows import JUDGE
 from nestrl.tasks.scorers import SCORERS, as_number, as_object
 from nestrl.tuning.data.cutting import TokenLimit
-from nestrl.tuning.data.examples import Example, Examples, read_examples
+from nestrl.tuning.data.example import Example, Examples
+from nestrl.tuning.data.examples import read_examples
 from nestrl.tuning.data.labels import MAX_LABELS
+from nestrl.tuning.data.unlabelled import read_unlabelled
+from nestrl.tuning.request import Request
 from nestrl.types.errors import UserError
-from nestrl.types.records import ToolSpec
+from nestrl.types.records import Json, ToolSpec
 from nestrl.types.settings import Settings
 
 MAX_ANSWER_CHARACTERS = 2000
@@ -42,7 +48,10 @@ class Dataset:
     notes: tuple[str, ...]
     max_tokens: int | None = None
     """The most tokens that a prompt may have, once the student is known."""
+    max_chat_tokens: int | None = None
     tools: tuple[ToolSpec, ...] = ()
+    schema: Json | None = None
+    reward: Literal["rubric", "judge"] | None = None
 
 
 @contextmanager
@@ -57,20 +66,18 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def read_dataset(
-    file: Path,
-    inputs: Sequence[str],
-    label: str | None,
-    test: Path | None,
-    scorer: str | None,
-    settings: Settings,
-    is_recipe: bool,
-    tokens: TokenLimit | None = None,
-) -> Dataset:
-    limits = settings.tune
-    read = partial(read_examples, max_characters=limits.max_characters, tokens=tokens)
-    examples = read(file, inputs, label, keep_order=scorer == "exact")
-    examples, scorer = _with_scorer(examples, scorer, file)
+def read_dataset(request: Request, settings: Settings, tokens: TokenLimit | None = None) -> Dataset:
+    file, test, limits, schema = request.file, request.test, settings.tune, request.read_schema()
+    reader: Callable[..., Examples] = read_unlabelled if request.reward else read_examples
+    read = partial(reader, max_characters=limits.max_characters, tokens=tokens)
+    if request.reward:
+        examples = read(file, request.inputs)
+        scorer = str(find_function("--rubric", request.rubric)) if request.rubric else JUDGE
+    else:
+        how = {"keep_order": request.scorer == "exact", "whole_chats": not request.tools}
+        examples = read(file, request.inputs, request.label, **how)
+        examples, scorer = _with_scorer(examples, request.scorer or "json" * bool(schema), file)
+    _write_as_trained(examples, scorer, schema)
     rows = shuffled(examples.rows, settings.seed)
     notes, stratify = list(examples.notes), bool(examples.labels)
     if scorer == "exact" and median(len(row.answer.split()) for row in rows) > _MANY_WORDS:
@@ -81,9 +88,10 @@ def read_dataset(
     if test:
         held = read(test, like=examples)
         _require_readable(held, scorer, test)
+        _write_as_trained(held, scorer, schema)
         notes += [f"{test.name}: {note}" for note in held.notes]
-        taken = {row.key for row in held.rows}
-        rows, sealed = [row for row in rows if row.key not in taken], held.rows
+        taken, sealed = {row.key for row in held.rows}, held.rows
+        rows = [row for row in rows if row.key not in taken and taken.isdisjoint(row.earlier)]
         if repeated := len(examples.rows) - len(rows):
             notes.append(f"{repeated} rows are also in {test.name}, so they are not trained on")
     else:
@@ -91,7 +99,7 @@ def read_dataset(
         parts = deal(rows, shares, stratify=stratify)
         rows, sealed = parts["train"], parts["sealed"]
     counts = _RECIPE_ROWS
-    if not is_recipe:
+    if not request.is_recipe:
         hidden = min(_AGENT_HIDDEN_ROWS, max(2, round(_AGENT_HIDDEN_SHARE * len(rows))))
         counts = {"dev": _AGENT_DEV_ROWS, "hidden": hidden}
     splits = _set_aside(rows, counts, stratify)
@@ -104,7 +112,7 @@ def read_dataset(
     if not all(splits.values()):
         apart = f" that are not in {test.name}" if test else ""
         raise UserError(f"{file}: too few different rows{apart} to train and score; add more")
-    return Dataset(examples, scorer, splits, tuple(notes))
+    return Dataset(examples, scorer, splits, tuple(notes), schema=schema, reward=request.reward)
 
 
 def _with_scorer(examples: Examples, scorer: str | None, file: Path) -> tuple[Examples, str]:
@@ -112,6 +120,7 @@ def _with_scorer(examples: Examples, scorer: str | None, file: Path) -> tuple[Ex
     if long := next((r for r in examples.rows if len(r.answer) > MAX_ANSWER_CHARACTERS), None):
         most = f"{MAX_ANSWER_CHARACTERS:,} characters"
         raise UserError(f"{file}: {long.place}: {examples.label}: over {most}; shorten it")
+    scorer = scorer or "calls" * examples.has_calls
     scorer = scorer or ("label" if examples.labels else _scorer_of(answers, examples.has_tags))
     if scorer not in SCORERS:
         cure = f"use {', '.join(SCORERS)} or FILE.py:FUNC"
@@ -132,6 +141,14 @@ def _require_readable(examples: Examples, scorer: str, file: Path) -> None:
             f"{file}: {odd.place}: {examples.label}: the {scorer} scorer cannot read "
             f"{odd.answer!r:.60}; mend it, or use another --scorer"
         )
+
+
+def _write_as_trained(examples: Examples, scorer: str, schema: Json | None) -> None:
+    """Give JSON answers the spacing and the order of fields that their grammar will enforce."""
+    for row in examples.rows:
+        own = (row.chat and row.chat.answer_schema) or schema
+        if (own or scorer == "json") and (fields := as_object(row.answer)) is not None:
+            row.answer = as_json(in_order(fields, own or {}))
 
 
 def _scorer_of(answers: Sequence[str], has_tags: bool) -> str:
@@ -159,7 +176,8 @@ def _sample(rows: Sequence[Example], settings: Settings) -> list[Example]:
     limits, kept, characters = settings.tune, set(), 0
     for row in shuffled(rows, settings.seed + 1)[: limits.max_sealed_rows]:
         kept.add(id(row))
-        characters += len(row.prompt) + len(row.answer)
+        read = "".join(one["content"] for one in row.chat.messages) if row.chat else row.prompt
+        characters += len(read) + len(row.answer)
         if characters >= limits.max_sealed_characters:
             break
     return [row for row in rows if id(row) in kept]

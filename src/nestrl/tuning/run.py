@@ -1,89 +1,50 @@
 """`nestrl tune`: a task from the user's rows, one ordinary episode on it, and an honest result."""
 
 import asyncio
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Coroutine
 from contextlib import closing
-from dataclasses import replace
-from functools import partial
-from itertools import chain
-from operator import attrgetter
-from pathlib import Path
-from statistics import mode
 from typing import Any
 
 from nestrl.agent_env.context import RunContext
 from nestrl.agent_env.episode import Episode
 from nestrl.outer.agents import open_agent
 from nestrl.outer.curriculum import job_seed
-from nestrl.scoring.evaluator import mean_score
-from nestrl.scoring.intervals import score_interval
-from nestrl.store.files import write_json, write_text
+from nestrl.store.files import write_json
 from nestrl.store.ledger import spends
-from nestrl.tasks.rows import RowsFamily, rows_family
-from nestrl.tasks.user.tools import UserTools
+from nestrl.tasks.families import rows_family
+from nestrl.tasks.rewarded_rows import JUDGE
+from nestrl.tasks.rows import RowsFamily
 from nestrl.tuning import comparison
-from nestrl.tuning.assignment import forecast, problems_of, prompt_tokens, rows_of, write_task
-from nestrl.tuning.data.cutting import TokenLimit, is_over
-from nestrl.tuning.data.files import write_table
-from nestrl.tuning.data.names import folded, listed
-from nestrl.tuning.dataset import Dataset, read_dataset
+from nestrl.tuning.assignment import forecast, problems_of, rows_of, write_task
+from nestrl.tuning.data.cutting import TokenLimit
+from nestrl.tuning.data.names import counted, folded, listed
+from nestrl.tuning.dataset import Dataset
+from nestrl.tuning.recipe import Recipe
 from nestrl.tuning.request import Request
+from nestrl.tuning.scores import sealed_scores
 from nestrl.tuning.solutions.search import search
 from nestrl.tuning.solutions.written import read_written
 from nestrl.types.errors import Fault, UserError
 from nestrl.types.job import Job, JobResult, Prediction
-from nestrl.types.records import Problem
+from nestrl.types.records import Problem, Transcript
 from nestrl.types.settings import Settings
-from nestrl.types.task import Task
-from nestrl.types.tuning import ScoredRow, TuneResult
+from nestrl.types.task import Rows, Task
+from nestrl.types.tuning import TuneResult
 
-_WORST = 10
 _NONSENSE = "no idea"
-
-
-def prepare(
-    request: Request,
-    inputs: Sequence[str],
-    label: str | None,
-    test: Path | None,
-    scorer: str | None,
-    settings: Settings,
-) -> Dataset:
-    """The user's rows, fitted to the student. What it cannot do or hold is refused before a job."""
-    read = partial(
-        read_dataset, request.file, inputs, label, test, scorer, settings, request.is_recipe
-    )
-    data, student = read(), settings.students.small
-    if request.tools:
-        with closing(UserTools(request.tools.resolve(), settings.tune.calls)) as tools:
-            data = replace(data, tools=tools.describe())
-    tokens = TokenLimit.of(prompt_tokens(data, settings), student)
-    if _too_long(data, tokens):
-        # From the start, since a cut can make duplicates, which must stay in one split.
-        data = replace(read(tokens), tools=data.tools)
-        if place := _too_long(data, tokens):
-            raise UserError(
-                f"{place}: too many inputs for {tokens.most:,} tokens of {student} and "
-                f"{RowsFamily.max_prompt_characters:,} characters; name fewer with --input"
-            )
-    return replace(data, max_tokens=tokens.most)
-
-
-def _too_long(data: Dataset, tokens: TokenLimit) -> str | None:
-    """The place of the first row that the student cannot hold."""
-    for row in chain(*data.splits.values()):
-        if len(row.prompt) > RowsFamily.max_prompt_characters or is_over(row.prompt, *tokens):
-            return row.place
-    return None
 
 
 def read_only(data: Dataset, settings: Settings) -> TuneResult:
     """The result of a dry run."""
-    return _unscored(data, settings, (*data.notes, *forecast(data, settings)))
+    recipe, notes = forecast(data, settings)
+    return _unscored(data, settings, recipe, (*data.notes, *notes))
 
 
-def _unscored(data: Dataset, settings: Settings, notes: tuple[str, ...]) -> TuneResult:
+def _unscored(
+    data: Dataset, settings: Settings, recipe: Recipe, notes: tuple[str, ...]
+) -> TuneResult:
     return TuneResult(
         rows=len(data.examples.rows),
         inputs=data.examples.inputs,
@@ -94,6 +55,7 @@ def _unscored(data: Dataset, settings: Settings, notes: tuple[str, ...]) -> Tune
         counts=dict(data.examples.counts),
         notes=notes,
         student=settings.students.small,
+        planned_minutes=round(recipe.seconds / 60, 1),
     )
 
 
@@ -115,20 +77,51 @@ async def tune(ctx: RunContext, request: Request, data: Dataset) -> TuneResult:
             _try_scorer(family, data)
             ctx.jobs.warm_up()
             train, notes = await _training_rows(ctx, request, data, family)
-            task, more = write_task(request.file.stem, data, rows, train, ctx.settings)
+            task, recipe, more = write_task(request.file.stem, data, rows, train, ctx.settings)
+            if request.is_recipe:
+                minutes = counted(math.ceil(recipe.seconds / 60), "minute")
+                ctx.progress.say(f"this should take up to {minutes} on idle cores (--minutes)")
             seed = job_seed(ctx.settings.seed, 0)
-            episode = Episode(ctx, player, task, ctx.run, seed, sealed=True, watched=True)
-            facts = await _play(ctx, episode, task, data, family)
+            sizes = task.splits.model_copy(update={"sealed": recipe.rival_rows})
+            rivals = task.model_copy(update={"splits": sizes})
+            episode = Episode(
+                ctx, player, task, ctx.run, seed, sealed=True, watched=True, untrained_on=rivals
+            )
+            playing = _play(ctx, episode, rivals, data, family)
+            facts = await (_judged(ctx, request, rows, playing) if request.judge else playing)
+    unpriced = any(s.unpriced for s in spends(ctx.home.ledger) if s.run == ctx.run.name)
+    facts["cost_usd"] = None if unpriced else ctx.ledger.spent_usd
     said = (*data.notes, *notes, *more, *facts.pop("notes"))
-    result = _unscored(data, ctx.settings, said).model_copy(update=facts)
+    result = _unscored(data, ctx.settings, recipe, said).model_copy(update=facts)
     result = result.model_copy(update={"verdict": comparison.verdict(result)})
     write_json(ctx.run / "tune.json", {"format": 1, **result.model_dump(mode="json")})
     return result
 
 
+async def _judged(
+    ctx: RunContext, request: Request, rows: Rows, playing: Coroutine[Any, Any, dict[str, Any]]
+) -> dict[str, Any]:
+    from nestrl.agents.api import Endpoint
+    from nestrl.tuning.judge import Judge
+    from nestrl.tuning.solutions.teacher import DEFAULT_BUDGET_USD
+
+    with closing(playing), ctx.ledger.part(DEFAULT_BUDGET_USD) as ledger:
+        endpoint = Endpoint(request.judge or "", request.base_url, ctx.settings.api)
+        judge = Judge(ctx, endpoint, ledger, ledger.budget_usd or DEFAULT_BUDGET_USD)
+        try:
+            facts = await judge.serving(rows.folder / JUDGE, playing)
+        finally:
+            await endpoint.close()
+    return facts | {"notes": (*facts["notes"], *judge.notes)}
+
+
 def _try_scorer(family: RowsFamily, data: Dataset) -> None:
     """Try the scorer now, since one that fails on an odd answer would end the run at its end."""
-    row = data.splits["train"][0]
+    (row,) = problems_of(data, family.rows, "train", 1)
+    if data.reward == "rubric":
+        family.score_all([(row, Transcript((), reply)) for reply in (_NONSENSE, "")])
+    if data.reward:
+        return
     family.score_answer(row.answer, row.answer, row.prompt)
     if not family.rows.labels:
         try:
@@ -141,7 +134,7 @@ async def _training_rows(
     ctx: RunContext, request: Request, data: Dataset, family: RowsFamily
 ) -> tuple[list[Problem], list[str]]:
     """The training rows and notes. With tools, solved rows come first, and GRPO gets the rest."""
-    train, limits = problems_of(data, "train"), ctx.settings.tune
+    train, limits = problems_of(data, family.rows, "train"), ctx.settings.tune
     if not family.specs:
         return train, []
     written, specs = [], family.specs
@@ -188,6 +181,8 @@ async def _play(
         predictions.extend(result.predictions.get("sealed", ()) if job.stages else ())
 
     async def few_shot() -> float | None:
+        if data.reward:
+            return None
         try:
             shown = comparison.few_shot_task(task, ctx.settings.students.small)
             return (await ctx.jobs.baselines(shown, "sealed"))["small"]
@@ -198,7 +193,6 @@ async def _play(
     ctx.jobs.on_result = keep
     await episode.converse()
     played, few = await asyncio.gather(episode.settle(), few_shot())
-    unpriced = any(s.unpriced for s in spends(ctx.home.ledger) if s.run == ctx.run.name)
     return {
         "run_dir": ctx.run,
         "outcome": played.outcome,
@@ -206,35 +200,5 @@ async def _play(
         "notes": played.notes,
         "pre": played.sealed and played.sealed.best_pre,
         "few_shot": few,
-        "cost_usd": None if unpriced else ctx.ledger.spent_usd,
-        **(_scores(ctx.run, data, family, predictions) if played.outcome == "trained" else {}),
-    }
-
-
-def _scores(
-    run: Path, data: Dataset, family: RowsFamily, predictions: Sequence[Prediction]
-) -> dict[str, Any]:
-    """Store the sealed predictions, and score them and the baselines that need no student."""
-    train, sealed = data.splits["train"], data.splits["sealed"]
-    rows = [
-        ScoredRow(place=row.place, prompt=row.prompt, expected=row.answer, **dict(prediction))
-        for row, prediction in zip(sealed, predictions, strict=True)
-    ]
-    write_text(run / "predictions.jsonl", "".join(f"{row.model_dump_json()}\n" for row in rows))
-    errors = sorted((r for r in rows if r.score < 1), key=lambda r: (r.score, -(r.confidence or 0)))
-    columns = ("place", "prompt", "expected", "answer", "score", "confidence")
-    write_table(run / "errors.csv", columns, list(map(attrgetter(*columns), errors)))
-
-    def score(answers: Sequence[str]) -> float:
-        pairs = zip(answers, sealed, strict=True)
-        return sum(family.score_answer(a, row.answer, row.prompt) for a, row in pairs) / len(sealed)
-
-    has_labels = bool(data.examples.labels)
-    return {
-        "post": mean_score(predictions),
-        "post_ci": score_interval([row.score for row in rows]),
-        "majority": score([mode(row.answer for row in train)] * len(sealed)),
-        "tfidf": score(comparison.tfidf(train, [r.prompt for r in sealed])) if has_labels else None,
-        "errors_by_label": comparison.errors_by_label(rows) if has_labels else (),
-        "worst": tuple(errors[:_WORST]),
+        **(sealed_scores(ctx, data, family, predictions) if played.outcome == "trained" else {}),
     }

@@ -35,6 +35,8 @@ class Stage(Strict):
     config: JobConfig
     """A supervised stage reads only its steps, batch size, optimizer, scheduler and LoRA."""
     label_fit: LabelFit | None = Field(None, exclude_if=lambda fit: fit is None)
+    held_out: int = Field(0, exclude_if=lambda rows: not rows)
+    swaps: float = Field(0.0, exclude_if=lambda share: not share)
 
 
 class Job(Strict):

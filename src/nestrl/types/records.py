@@ -19,6 +19,22 @@ def shared_length(texts: Sequence[Tokens]) -> int:
     return sum(takewhile(bool, (len(set(column)) == 1 for column in zip(*texts, strict=False))))
 
 
+class Chat(BaseModel):
+    """A conversation that waits for the assistant's turn."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    messages: list[Json]
+    """In OpenAI's form, with each `content` as text and each call's `arguments` as an object."""
+    functions: list[Json | str] = []
+    """The functions on offer. A name stands for that one of `Replies.functions`."""
+    must_call: list[str] = []
+    """The functions of which the reply has to call one, if any."""
+    is_one_call: bool = False
+    answer_schema: Json | None = None
+    """The JSON schema that the reply has to keep to."""
+
+
 class Problem(BaseModel):
     """One question for the student. Extra keys are kept for the rubric."""
 
@@ -30,6 +46,8 @@ class Problem(BaseModel):
     """The facts that tools read. The student never sees them directly."""
     solution: list[list[str]] = []
     """Calls that solve it, each as `[tool, argument, ...]`. Optional in a workspace."""
+    conversation: Chat | None = Field(None, exclude_if=lambda chat: chat is None)
+    """What a student with plain replies reads in place of `prompt`, which then only names it."""
 
 
 def identity(problem: Problem) -> tuple[str, str]:

@@ -276,29 +276,53 @@ class PrimeRlSettings(Strict):
 
 
 class Imitation(Strict):
-    epochs: float = Field(gt=0, le=1000)
-    """The passes over the training rows, unless `max_tokens` ends them first."""
-    max_tokens: int = Field(ge=1)
+    epochs: float | None = Field(None, gt=0, le=1000)
+    """The most passes over the training rows, in place of the recipe's own limit."""
+    max_tokens: int | None = Field(None, ge=1)
     lr: float = Field(gt=0, le=10)
     layers: int = Field(ge=1, le=1000)
     """How many of the top layers are trained."""
 
 
+class Reinforcement(Strict):
+    """GRPO on rows that have no answers."""
+
+    steps: int = Field(40, ge=1, le=100_000)
+    """The most steps. The time may allow fewer."""
+    groups: int = Field(4, ge=1, le=64)
+    group_size: int = Field(8, ge=2, le=64)
+    lr: float = Field(5e-4, gt=0, le=10)
+    layers: int = Field(10, ge=1, le=1000)
+    max_tokens: int = Field(48, ge=1, le=4096)
+    """The length at which a reply is cut."""
+    criteria: str = "A good reply is correct, and does just what the user asks, in the form asked."
+    """What `--judge` is told to look for."""
+
+
 class TuneSettings(Strict):
+    minutes: float = Field(9.0, gt=0, le=100_000)
+    """The time that the whole tune is planned to take at most, on idle cores."""
     max_characters: int = Field(800, ge=20, le=2000)
     """The length to which an input is cut."""
+    max_chat_tokens: int = Field(2048, ge=16, le=6144)
+    """The length past which a chat loses its oldest exchanges."""
     sealed_share: float = Field(0.2, gt=0, le=0.9)
     """The share of the rows that is sealed, unless `--test` gives that split."""
     max_sealed_rows: int = Field(1000, ge=1, le=10_000)
-    max_sealed_characters: int = Field(140_000, ge=1)
-    labels: Imitation = Imitation(epochs=2, max_tokens=20_000, lr=2e-3, layers=5)
+    max_sealed_characters: int = Field(200_000, ge=1)
+    labels: Imitation = Imitation(lr=2e-3, layers=5)
     """The recipe for labels with no tools, where the fit does most of the work."""
-    answers: Imitation = Imitation(epochs=2, max_tokens=36_000, lr=1e-3, layers=12)
-    """The recipe for free answers, and with tools."""
-    fit_tokens: int = Field(48_000, ge=0)
-    """The tokens of training rows to which the choice between labels is fitted."""
+    answers: Imitation = Imitation(lr=1e-3, layers=1000)
+    """The recipe for all other answers, and with tools."""
+    reward: Reinforcement = Reinforcement()
+    swaps: float = Field(0.5, ge=0, le=1)
+    """How often rows trade a value that their call or JSON answer copies from the input."""
+    fit_tokens: int | None = Field(None, ge=0)
+    """The most tokens of training rows to which the choice between labels is fitted."""
     pooled: bool = True
     """Whether labels with no tools get a pooled head too."""
+    encoder: str = ""
+    """The sentence encoder that is one of a classifier's rivals, if any."""
     batch_size: int = Field(10, ge=2, le=1024)
     rank: int = Field(16, ge=1, le=256)
     grpo_steps: int = Field(4, ge=0, le=10_000)

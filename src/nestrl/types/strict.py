@@ -3,7 +3,7 @@
 import difflib
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar, get_args
 
 from pydantic import (
@@ -103,6 +103,15 @@ def is_deeper(value: object, levels: int) -> bool:
             return False
         items = [v for part in nested for v in (part.values() if isinstance(part, dict) else part)]
     return True
+
+
+def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """A JSON value with each of its texts changed, keys included."""
+    if isinstance(value, dict):
+        return {change(str(key)): with_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def storable(value: Any) -> Any:

@@ -1,12 +1,13 @@
 """A task: one assignment from a family, or from a user's rows."""
 
+import json
 import re
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
-from nestrl.types.records import ToolSpec
+from nestrl.types.records import Chat, Json, ToolSpec
 from nestrl.types.strict import Strict
 from nestrl.types.training import StudentSize
 
@@ -57,6 +58,38 @@ class CallLimits(Strict):
     """The length at which a result is cut."""
 
 
+class Replies(Strict):
+    """How a tuned student replies in plain text, and what it reads beside a row's prompt.
+
+    Schemas are kept as JSON text, since a task must be hashable.
+    """
+
+    reads_chats: bool = False
+    """Whether it learnt from whole conversations, and not from a table's cells."""
+    reads_system: bool = False
+    max_chat_tokens: int = Field(2048, ge=1)
+    functions: tuple[str, ...] = ()
+    """The functions that the training rows offer most often."""
+    shows_schemas: bool = False
+    """Whether the prompt gives each function's schema. Its name is enough for a common one."""
+    answer_schema: str | None = None
+    tags: tuple[str, ...] = ()
+    """The only tags that it can give, as they are written."""
+    tag_marks: tuple[str, str, str] = ("", ", ", "")
+    """What comes before, between and after the tags."""
+    reward: Literal["rubric", "judge"] | None = None
+    """What scores a reply where the rows have no answers. A problem's `answer` is then JSON, with
+    the row's other columns."""
+    max_tokens: int | None = Field(None, ge=1)
+    """The length of a reply, where no answer shows it."""
+
+    def offered(self, chat: Chat | None) -> list[Json]:
+        """The functions that a chat offers. A plain prompt gets all the common ones."""
+        known = {function["name"]: function for function in map(json.loads, self.functions)}
+        given = chat.functions if chat else known
+        return [known[one] if isinstance(one, str) else one for one in given]
+
+
 class Rows(Strict):
     """A description of a user's rows. It travels with jobs, so it holds no hidden or sealed row."""
 
@@ -79,6 +112,8 @@ class Rows(Strict):
     calls: CallLimits = CallLimits()
     shots: tuple[tuple[str, str], ...] = ()
     """Solved training rows to show in every prompt, as roles and contents."""
+    replies: Replies | None = Field(None, exclude_if=lambda replies: replies is None)
+    """Without it, the student calls `answer(value)`, as it does after a tools file's calls."""
 
 
 class Task(Strict):

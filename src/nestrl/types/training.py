@@ -109,6 +109,8 @@ class LabelFit(Strict):
     """After the steps, fit the choice between labels to this many problems by regression."""
     pooled: bool = False
     """Before the steps, make one attention head into a classifier of the prompt's mean token."""
+    unseen: int = Field(0, ge=0, le=5000, exclude_if=lambda rows: not rows)
+    """So many of those problems are left out of the steps, and alone calibrate the confidence."""
 
 
 class Supervised(Strict):
@@ -119,6 +121,10 @@ class Supervised(Strict):
     optim: Optim = Optim(lr=5e-4)
     scheduler: Scheduler = Scheduler(type="linear")
     label_fit: LabelFit | None = None
+    held_out: int = Field(0, ge=0, le=1000)
+    """Problems that choose when to stop. They join the others as the rate falls to 0 at the end."""
+    swaps: float = Field(0.0, ge=0, le=1)
+    """How often problems trade a value that their call or JSON answer copies from the input."""
 
 
 class StagedConfig(JobConfig):

@@ -1,6 +1,5 @@
 """What the page shows of one run, by the run's kind. Weights & Biases gets the same numbers."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ from nestrl.scoring.intervals import SCORE_RANGE, UNBOUNDED, Strata, interval, m
 from nestrl.store.home import read_manifest
 from nestrl.store.profiles import flattened
 from nestrl.tasks import scorers
+from nestrl.tuning.errors import fields_of
 from nestrl.types.results import EpisodeResult, Evaluation, Interval, Noise, Step
 from nestrl.types.tuning import ScoredRow, TuneResult
 from nestrl.viewer.episodes import Played, cut
@@ -111,29 +111,26 @@ def _evaluation(
 def _tune(folder: Path, warnings: Warnings) -> View:
     result = warnings.record(folder / "tune.json", TuneResult)
     rows = warnings.lines(folder / "predictions.jsonl", ScoredRow)
+    scorer = result.scorer if result else ""
     is_json = all(scorers.as_object(row.expected) is not None for row in rows)
+    # Under a reward, what is stored as expected is only the row's other columns.
+    is_rewarded = bool(result and result.post is not None and result.majority is None)
+    has_fields = not is_rewarded and (is_json or scorer in ("calls", "tags"))
     return {
         "result": result and result.model_dump(mode="json", exclude={"run_dir", "worst"}),
         "rivals": list(result.rivals().items()) if result else [],
+        "is_rewarded": is_rewarded,
         "predictions": [
             row.model_dump(exclude={"format", "calls"})
-            | {"prompt": cut(row.prompt), **(_fields(row) if is_json else {})}
+            | {"prompt": cut(row.prompt), **(_fields(row, scorer) if has_fields else {})}
             for row in rows
         ],
     }
 
 
-def _fields(row: ScoredRow) -> View:
-    """A JSON answer, field by field. The scorer says which differ, so the marks match the score."""
-    answer = scorers.as_object(row.answer or "")
-    sides = {"expected": scorers.as_object(row.expected) or {}, "given": answer or {}}
-    fields = []
-    for name in sides["expected"] | sides["given"]:
-        own = {s: json.dumps(of[name], ensure_ascii=False) for s, of in sides.items() if name in of}
-        alone = (json.dumps({name: of[name]} if name in of else {}) for of in sides.values())
-        differs = scorers.fields(*alone) < 1
-        fields.append({"name": name, "differs": differs, **own})
-    return {"fields": fields, "is_object": answer is not None}
+def _fields(row: ScoredRow, scorer: str) -> View:
+    is_read = scorer in ("calls", "tags") or scorers.as_object(row.answer or "") is not None
+    return {"fields": [field._asdict() for field in fields_of(row, scorer)], "is_object": is_read}
 
 
 def step_metrics(step: Step, episodes: Sequence[Played]) -> Metrics:

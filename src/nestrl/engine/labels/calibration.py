@@ -18,7 +18,7 @@ def calibrated_margin(
     logits_at: Callable[[float], Tensor],
     right: Tensor,
     examples: Tensor,
-    labels: int,
+    rows_a_label: float,
     search: Callable[[float, Sequence[int]], list[float]],
 ) -> float:
     """The margin at which the mean confidence reaches the accuracy.
@@ -54,5 +54,5 @@ def calibrated_margin(
     # The whole fit is right more often than those without a fold, though no surer. The gain is an
     # empirical rule, which matters only where a label has few rows.
     accuracy = (estimate <= 0).double().mean().item()
-    gain = 2 * accuracy * (1 - accuracy) / (count / labels + 2)
+    gain = 2 * accuracy * (1 - accuracy) / (rows_a_label + 2)
     return matching(difference * len(doubtful) / count - gain)

@@ -51,13 +51,31 @@ def pooled_heads(
     fits = [ridge(mean @ into, targets) for mean, into in zip(means, intos, strict=True)]
     best = min(range(len(layers)), key=lambda place: fits[place].error)
     fit, into, inputs = fits[best], intos[best], means[best] @ intos[best]
+    fold_of, labels = torch.tensor(folds), torch.tensor(classes)
+    fitted = [torch.ones_like(fold_of, dtype=torch.bool)]
+    fitted += [fold_of != fold for fold in range(max(folds) + 1)]
+    every = fit.weights, *cross_fitted(inputs, targets, fit.penalty, fold_of)
+    scorers = [
+        _by_centroids(weights, inputs[rows], labels[rows])
+        for weights, rows in zip(every, fitted, strict=True)
+    ]
+    scores = inputs @ scorers[0].T
+    # A head may be narrower than the labels are many, so it takes their main directions.
+    basis = torch.linalg.svd(scores, full_matrices=False).Vh[: decoder.head_dim]
     # The head's mean runs over the shared opening too, where the weights give zero.
     own = torch.tensor([1 - shared / len(text) for text in texts])
-    written = (inputs @ fit.weights.T).norm(dim=1) * own
-    gain = _GAIN * lengths[best] / written.median().clamp(min=1e-6)
-    by_fold = cross_fitted(inputs, targets, fit.penalty, torch.tensor(folds))
-    heads = [(gain * weights @ into.T).float() for weights in (fit.weights, *by_fold)]
+    gain = _GAIN * lengths[best] / (scores.norm(dim=1) * own).median().clamp(min=1e-6)
+    heads = [(gain * basis @ weights @ into.T).float() for weights in scorers]
     return [_as_lora(decoder, layers[best], head) for head in heads]
+
+
+def _by_centroids(weights: Tensor, inputs: Tensor, labels: Tensor) -> Tensor:
+    """Weights that score a text by how near its regression scores lie to each label's mean.
+
+    With many labels, a regression's own scores let one label mask its neighbour.
+    """
+    sums = inputs.new_zeros(len(weights), len(weights)).index_add_(0, labels, inputs @ weights.T)
+    return torch.nn.functional.normalize(sums) @ weights
 
 
 def _read(
@@ -99,10 +117,6 @@ def _as_lora(decoder: Decoder, layer: int, weights: Tensor) -> dict[str, Pair]:
     # The query heads that share the first key head all pass its values on.
     onward = out.weight.cpu().float().unflatten(1, (heads, dim))[:, : heads // kv_heads].sum(1)
     _, strengths, directions = torch.linalg.svd(onward, full_matrices=False)
-    if len(weights) > len(strengths):
-        generator = torch.Generator().manual_seed(0)
-        mixing = torch.randn(len(weights), len(strengths), generator=generator)
-        weights = torch.linalg.qr(mixing).Q.T @ weights
     strengths = strengths.clamp(min=0.05 * strengths[0].item())
     wanted = (directions.T / strengths)[:, : len(weights)] @ weights
     _, key_name, value_name = qkv.shapes

@@ -44,11 +44,13 @@ def fit_readout(
     folds: Sequence[int],
     search: Callable[[Pair, list[int]], list[float]],
     has_calls: bool,
+    calibrating: int,
 ) -> Pair:
     """The readout's LoRA pair, at scale 1. It leaves what is written outside a label as it was.
 
     `search` labels some examples of one fold with a readout added, and gives the confidence of
     each, less 1 if it is right. Calls vary from row to row, so it takes care to keep labels out.
+    The first `calibrating` examples set the scale.
     """
     most = _ROWS_A_TOKEN_WITH_CALLS if has_calls else _ROWS_A_TOKEN
     forks_first = sorted(_rows(unembedding, batches, most), key=lambda row: len(row[0].options) < 2)
@@ -76,7 +78,8 @@ def fit_readout(
     by_fold = cross_fitted(inputs, targets, fit.penalty, fold_of)
     for fold, weights in enumerate(by_fold):
         left_out[fold_of == fold] = inputs[fold_of == fold] @ weights.T
-    chosen, levelled = (half @ directions.T for half in left_out[forks].chunk(2, dim=1))
+    tested = (examples[forks] < calibrating).nonzero()[:, 0]
+    chosen, levelled = (half @ directions.T for half in left_out[tested].chunk(2, dim=1))
 
     def pair(weights: Tensor, margin: float) -> Pair:
         choice, levelling = (weights * scale).chunk(2)
@@ -84,8 +87,8 @@ def fit_readout(
 
     def logits_at(margin: float) -> Tensor:
         # The final norm takes back part of a large change.
-        moved = functional.rms_norm(states[forks] + levelled + margin * chosen, head.shape[1:])
-        return (moved @ head.T).masked_fill(~allowed[forks], -torch.inf)
+        moved = functional.rms_norm(states[tested] + levelled + margin * chosen, head.shape[1:])
+        return (moved @ head.T).masked_fill(~allowed[tested], -torch.inf)
 
     def searched(margin: float, some: Sequence[int]) -> list[float]:
         runs = groupby(some, folds.__getitem__)
@@ -93,7 +96,9 @@ def fit_readout(
 
     paths = groupby(rows[forks], lambda row: row.example)
     labels = {tuple(row.token for row in path) for _, path in paths}
-    margin = calibrated_margin(logits_at, right[forks], examples[forks], len(labels), searched)
+    margin = calibrated_margin(
+        logits_at, right[tested], examples[tested], len(folds) / len(labels), searched
+    )
     return pair(fit.weights, margin)
 
 

@@ -24,10 +24,11 @@ from nestrl.tasks.families import (
 from nestrl.tasks.family import Family
 from nestrl.tasks.module_family import ModuleFamily
 from nestrl.tasks.own_family import find_own_family, installed, is_file_name
-from nestrl.tasks.rows import rows_family
+from nestrl.tasks.rewarded_rows import RewardedRows
+from nestrl.tasks.rows import RowsFamily
 from nestrl.types.errors import UserError
 from nestrl.types.records import Json
-from nestrl.types.task import Task, is_generated, split_version
+from nestrl.types.task import Rows, Task, is_generated, split_version
 
 _BUILT_IN = (
     ModuleFamily(calc_chain, example_seeds=(10,)),
@@ -45,6 +46,11 @@ CORE = {family.name: family for family in _BUILT_IN if not family.needs_pretrain
 
 _SHIPPED_KINDS = ("generated", "reasoning_gym", "verifiers")
 _MAX_CHOICES_CHARACTERS = 20_000
+
+
+@functools.lru_cache(maxsize=4)
+def rows_family(rows: Rows) -> RowsFamily:
+    return (RewardedRows if rows.replies and rows.replies.reward else RowsFamily)(rows)
 
 
 def family_of(task: Task) -> Family:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
+from nestrl.types.strict import with_texts
+
 _SECRET_NAME = re.compile(r"key|token|secret|passw|auth|credential|bearer", re.IGNORECASE)
 _OUTAGE_NAME = re.compile(r"Connect|Timeout|Transport|Operational|Unavailable|RateLimit|SSL")
 _OUTAGE_CLASSES = ("URLError", "gaierror", "IncompleteRead", "BadStatusLine")
@@ -61,11 +63,7 @@ class Secrets:
         self._likely |= set(re.findall(r"(?=[\w-]*\d)(?=[\w-]*[^\W\d])[\w-]{12,}", source))
 
     def hidden(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self.hidden(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.hidden(item) for item in value]
-        return _without(value, self._named) if isinstance(value, str) else value
+        return with_texts(value, lambda text: _without(text, self._named))
 
     def hidden_in_error(self, text: str) -> str:
         addresses_cut = re.sub(r"(?<=://)[^\s/]*@|\?\w+=[^\s'\"]*", "", text)

@@ -8,6 +8,7 @@ import asyncio
 import functools
 import inspect
 import json
+import math
 import os
 import sys
 import threading
@@ -22,6 +23,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from nestrl.store.user_module import as_number
 from nestrl.tasks.user.failures import Secrets, http_status, is_outage
 from nestrl.tasks.user.signatures import Tool
 
@@ -74,6 +76,21 @@ class UserFile:
         if score is None:
             raise TypeError(f"{name} returned None; return a number from 0 to 1")
         return float(score)
+
+    def rewards(self, name: str, given: dict[str, list[Any]]) -> list[float]:
+        """A reward function in TRL's form. It gets the columns that it takes, and None counts 0."""
+        function = self._function(name)
+        parameters = inspect.signature(function).parameters
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        rewards = self._finished(
+            function(**{k: given[k] for k in given if takes_all or k in parameters})
+        )
+        listed = rewards.tolist() if hasattr(rewards, "tolist") else rewards
+        if isinstance(listed, list | tuple) and len(listed) == len(given["completions"]):
+            numbers = [0.0 if reward is None else as_number(reward) for reward in listed]
+            if all(map(math.isfinite, numbers)):
+                return numbers
+        raise TypeError(f"{name} returned {rewards!r:.60}; return a number for each completion")
 
     def reply(self, method: str, *args: Any) -> dict[str, Any]:
         try:

@@ -1,21 +1,20 @@
 """Chat records as rows, in the forms of OpenAI, Anthropic, Gemini and ShareGPT."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nestrl.tuning.data.names import folded
+from nestrl.tuning.data.names import counted, folded
 from nestrl.tuning.data.table import cell_text
 
 Turn = Mapping[str, Any]
-Unused = Counter[tuple[str, str]]
-"""Counts of what is not learnt, by the note that reports it and the noun that is counted."""
 _CHAT_FIELDS = "messages conversation conversations chat contents input prompt output completion"
 _SYSTEM_FIELDS = ("system", "systemInstruction", "system_instruction")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 _CALLS = ("function_call", "functionCall", "tool_call", "tool_use")
 # Each trainer has its own mark for a turn that is not to be learnt.
 _WEIGHTS = ("weight", "train", "training", "loss")
+_OTHER_PARTS = "did not use {} of messages, such as images, thoughts or tool results"
+_OWN_ANSWER = "did not use the last turn of {} with an answer field"
 
 
 def is_chat(name: str, value: object) -> bool:
@@ -30,45 +29,74 @@ def is_chat(name: str, value: object) -> bool:
 
 def chat_cells(messages: Sequence[Turn]) -> dict[str, str]:
     """The input cells for the turns before an answer: `prompt`, and `system` if they have one."""
-    turns = [(_role(turn), _text(turn)) for turn in messages]
+    turns = [(role_of(turn), text_of(turn)) for turn in messages]
     cells = {"system": turns.pop(0)[1]} if turns and turns[0][0] == "system" else {}
     spoken = "\n".join(f"{role}: {said}" for role, said in turns)
     return cells | {"prompt": turns[0][1] if len(turns) == 1 else spoken}
 
 
-def chat_row(record: dict[str, Any], unused: Unused) -> dict[str, Any]:
-    """The record with any chat as `system`, `prompt` and, from its last turn, `answer`."""
-    chats = [name for name, value in record.items() if is_chat(name, value)]
-    if not chats:
+def turns_of(record: Mapping[str, Any]) -> list[Turn]:
+    return [turn for name, value in record.items() if is_chat(name, value) for turn in value]
+
+
+def system_of(record: Mapping[str, Any]) -> str:
+    """A system prompt that stands beside the turns, as in Anthropic's and Gemini's forms."""
+    said = next((record[name] for name in _SYSTEM_FIELDS if name in record), None)
+    return text_of(said if isinstance(said, dict) else {"content": said})
+
+
+def is_unwanted(turn: Turn) -> bool:
+    return any(turn.get(mark) in (0, "0") for mark in _WEIGHTS)
+
+
+def chat_row(record: dict[str, Any]) -> dict[str, Any]:
+    """The record with any chat as text: `system`, `prompt` and, from its last turn, `answer`."""
+    if not (turns := turns_of(record)):
         return record
-    fields = {name: value for name, value in record.items() if name not in chats}
-    for name in fields.keys() & _SYSTEM_FIELDS:
-        said = fields.pop(name)
-        fields["system"] = _text(said if isinstance(said, dict) else {"content": said})
-    turns = [turn for name in chats for turn in record[name]]
-    unused["did not use {}", "tool call"] += sum(map(_calls, turns))
-    parts = sum(map(_other_parts, turns))
-    unused["did not use {} of messages, such as images, thoughts or tool results", "part"] += parts
-    if _role(turns[-1]) == "assistant" or _calls(turns[-1]):
-        fields = {"answer": _answer(turns.pop(), unused)} | fields
-        unused["did not use the last turn of {} with an answer field", "chat"] += "answer" in record
-    earlier = sum(_role(turn) == "assistant" and not _calls(turn) for turn in turns)
-    unused["read {} as input, and not as an answer to learn", "earlier assistant turn"] += earlier
+    fields = {k: v for k, v in record.items() if not is_chat(k, v) and k not in _SYSTEM_FIELDS}
+    if record.keys() & _SYSTEM_FIELDS:
+        fields["system"] = system_of(record)
+    if _is_answer(turns[-1]):
+        # Words beside a call are not the answer.
+        last = turns.pop()
+        fields = {"answer": "" if is_unwanted(last) or _calls(last) else text_of(last)} | fields
     cells = chat_cells(turns)
     return fields | cells | {"prompt": cells["prompt"] or fields.get("prompt", "")}
 
 
-def _answer(turn: Turn, unused: Unused) -> str:
-    """The text of a last turn, if it is to be learnt. Words beside a call are not the answer."""
-    is_unwanted = any(turn.get(mark) in (0, "0") for mark in _WEIGHTS)
-    if is_unwanted or _calls(turn):
-        flaw = "has weight 0" if is_unwanted else "calls a tool"
-        unused["took no answer from {} whose last turn " + flaw, "chat"] += 1
-        return ""
-    return _text(turn)
+def unread_notes(records: Sequence[Any], reads_calls: bool) -> list[str]:
+    """Notes on the parts of chats that are not read even where the chats stay whole."""
+    turns = [turn for record in records for turn in turns_of(record or {})]
+    return _notes(
+        ("did not use {}", "tool call", 0 if reads_calls else sum(map(_calls, turns))),
+        (_OTHER_PARTS, "part", sum(map(_other_parts, turns))),
+    )
 
 
-def _role(turn: Turn) -> str:
+def flattening_notes(records: Sequence[Any]) -> list[str]:
+    """Notes on what is lost where `chat_row` makes chats into text."""
+    chats = [(record, turns) for record in records if (turns := turns_of(record or {}))]
+    lasts = [(record, turns[-1]) for record, turns in chats if _is_answer(turns[-1])]
+    earlier = sum(role_of(t) == "assistant" and not _calls(t) for _, ts in chats for t in ts[:-1])
+    unwanted = sum(is_unwanted(last) for _, last in lasts)
+    calling = sum(bool(_calls(last)) and not is_unwanted(last) for _, last in lasts)
+    return unread_notes(records, reads_calls=False) + _notes(
+        ("took no answer from {} whose last turn has weight 0", "chat", unwanted),
+        ("took no answer from {} whose last turn calls a tool", "chat", calling),
+        (_OWN_ANSWER, "chat", sum("answer" in record for record, _ in lasts)),
+        ("read {} as input, and not as an answer to learn", "earlier assistant turn", earlier),
+    )
+
+
+def _notes(*counts: tuple[str, str, int]) -> list[str]:
+    return [note.format(counted(count, noun)) for note, noun, count in counts if count]
+
+
+def _is_answer(turn: Turn) -> bool:
+    return role_of(turn) == "assistant" or bool(_calls(turn))
+
+
+def role_of(turn: Turn) -> str:
     written = turn.get("role") or turn.get("from") or turn.get("type") or "user"
     role = folded(str(written)).rstrip(".")
     return _ROLES.get(role, role)
@@ -81,12 +109,12 @@ def _parts(turn: Turn) -> list[Turn]:
     return [part if isinstance(part, dict) else {"text": part} for part in said]
 
 
-def _text(turn: Turn) -> str:
+def text_of(turn: Turn) -> str:
     return "\n".join(cell_text(p.get("text")) for p in _parts(turn) if not p.get("thought"))
 
 
 def _is_call(part: Turn) -> bool:
-    return _role(part) in _CALLS or any(map(part.get, _CALLS))
+    return role_of(part) in _CALLS or any(map(part.get, _CALLS))
 
 
 def _calls(turn: Turn) -> int:

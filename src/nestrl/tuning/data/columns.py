@@ -31,9 +31,7 @@ def choose_columns(
     table: Table, inputs: Sequence[str], label: str | None
 ) -> tuple[tuple[str, ...], str]:
     """The inputs and the label: those that the flags name, and a choice for the others."""
-    if len(inputs) == 1 and inputs[0] not in table.columns:
-        inputs = [name.strip() for name in inputs[0].split(",")]
-    chosen = list(dict.fromkeys(find_column(table, name, "--input") for name in inputs))
+    chosen = _named_inputs(table, inputs)
     label = find_column(table, label, "--label") if label else None
     if label in chosen:
         raise _ask(table, f"{label!r} is both input and label", "change --input or --label")
@@ -43,6 +41,22 @@ def choose_columns(
     if unused := [name for name in table.columns if name != label and name not in chosen]:
         table.notes.append(f"did not use {listed(unused)}; to choose the inputs, give --input")
     return tuple(chosen), label
+
+
+def choose_prompt(table: Table, inputs: Sequence[str]) -> tuple[str, ...]:
+    """The input columns of rows with no label. The others are the reward's, so none is guessed."""
+    values = {name: [*map(str.strip, cells)] for name, cells in table.cells.items()}
+    found = _named_inputs(table, inputs) or [n for n in values if plain_name(n) == "prompt"]
+    found = found or [name for name in values if _could_be_input(name, values)] or list(values)
+    if not inputs and len(found) > 1:
+        raise _ask(table, f"the prompt could be any of {listed(found)}", "choose with --input")
+    return tuple(found)
+
+
+def _named_inputs(table: Table, inputs: Sequence[str]) -> list[str]:
+    if len(inputs) == 1 and inputs[0] not in table.columns:
+        inputs = [name.strip() for name in inputs[0].split(",")]
+    return list(dict.fromkeys(find_column(table, name, "--input") for name in inputs))
 
 
 def columns_like(table: Table, inputs: Sequence[str], label: str) -> Values:

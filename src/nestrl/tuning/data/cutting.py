@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nestrl.rollouts.tokenizer import load_tokenizer
+from nestrl.types.records import Chat
 
 _GAP = " ... "
 # With fewer characters than this, a column would say nothing.
@@ -30,10 +31,29 @@ def fitted(
     """
     while True:
         most = max(_LEAST, fair_share(parts, characters))
-        prompt = "\n".join(heading + _shortened(text, most) for heading, text in parts)
+        prompt = "\n".join(heading + shortened(text, most) for heading, text in parts)
         if most == _LEAST or not is_over(prompt, tokens, length):
             return prompt
         characters = len(prompt) * tokens // length(prompt)
+
+
+def fitted_chat(chat: Chat, tokens: int, length: Callable[[Chat], int]) -> Chat:
+    """The chat less its oldest exchanges, and then with its longest messages cut, until it fits."""
+    while (size := length(chat)) > tokens:
+        messages = chat.messages
+        asks = [at for at, message in enumerate(messages) if message["role"] == "user"]
+        longest = max(len(message["content"]) for message in messages)
+        if asks[1:]:
+            # As many as the excess suggests, since each try reads the whole chat.
+            kept = asks[max(1, len(asks) * (size - tokens) // size)]
+            messages = [*messages[: asks[0]], *messages[kept:]]
+        elif longest > _LEAST:
+            most = max(_LEAST, min(longest * 9 // 10, longest * tokens // size))
+            messages = [one | {"content": shortened(one["content"], most)} for one in messages]
+        else:
+            break
+        chat = chat.model_copy(update={"messages": messages})
+    return chat
 
 
 def is_over(prompt: str, tokens: int, length: Callable[[str], int]) -> bool:
@@ -51,7 +71,7 @@ def fair_share(parts: Sequence[tuple[str, str]], characters: int) -> int:
     return characters
 
 
-def _shortened(text: str, most: int) -> str:
+def shortened(text: str, most: int) -> str:
     """The text without its middle, since the question is at one end. A chat's last turn stays."""
     if len(text) <= most:
         return text
@@ -59,6 +79,6 @@ def _shortened(text: str, most: int) -> str:
     end = room // 2
     if text.startswith(("user: ", "assistant: ")) and (last := text.rfind("\nuser: ")) > 0:
         if len(text) - last > room:
-            return _shortened(text[last + 1 :], most)
+            return shortened(text[last + 1 :], most)
         end = max(end, len(text) - last)
     return text[: room - end] + _GAP + text[-end:]

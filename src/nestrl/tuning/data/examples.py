@@ -1,55 +1,24 @@
 """A table's rows as prompts with their answers, and notes on what is wrong with them."""
 
 import sys
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from nestrl.tuning.data import labels
+from nestrl.tuning.data.chat_examples import chat_examples, keep_together
+from nestrl.tuning.data.chats import flattening_notes, unread_notes
 from nestrl.tuning.data.columns import choose_columns, columns_like
+from nestrl.tuning.data.conversations import has_calls
 from nestrl.tuning.data.cutting import TokenLimit, fair_share, fitted, is_over
+from nestrl.tuning.data.example import FINDINGS, RARE_BELOW, Example, Examples, Findings, notes_on
 from nestrl.tuning.data.files import read_table
-from nestrl.tuning.data.names import counted, folded, listed, plain_name
+from nestrl.tuning.data.names import cleaned, folded, listed, plain_name
 from nestrl.tuning.data.table import Table
 from nestrl.types.errors import UserError
 
-RARE_BELOW = 5
-# Each count's name, and its note. `{}` is a number of rows.
-_FINDINGS = {
-    "no_input": "left out {} with no input",
-    "no_label": "left out {} with no label",
-    "cut": "cut the middle out of {} with over {limit}",
-    "respelled": "merged the label of {} with one that differs only in case or spacing",
-    "duplicates": "found {} repeating an earlier input; copies stay in one split",
-    "conflicts": "found {} whose input has another label elsewhere",
-    "rare": f"found {{}} whose label has under {RARE_BELOW} examples",
-    "unknown_label": "found {} whose label is not in the training file",
-}
-Findings = dict[str, list[str]]
-"""The places of the rows that each finding is about."""
-
-
-@dataclass(slots=True)
-class Example:
-    prompt: str
-    answer: str
-    place: str
-    key: str
-    """The folded prompt, which duplicates share."""
-
-
-@dataclass(frozen=True)
-class Examples:
-    inputs: tuple[str, ...]
-    label: str
-    rows: list[Example]
-    labels: tuple[str, ...] | None
-    """The classes, or None where the answers are free text, numbers or JSON."""
-    notes: tuple[str, ...]
-    counts: dict[str, int]
-    has_tags: bool
+_CHAT_INPUTS: tuple[str, ...] = ("prompt",)
 
 
 def read_examples(
@@ -61,29 +30,44 @@ def read_examples(
     tokens: TokenLimit | None = None,
     like: Examples | None = None,
     keep_order: bool = False,
+    whole_chats: bool = False,
 ) -> Examples:
-    """The file's examples. With `like`, it is read with that file's columns and label spellings."""
+    """The file's examples. With `like`, it is read with that file's columns and label spellings.
+
+    With `whole_chats`, a chat whose answer is its own last turn stays a chat. Any other is text.
+    """
     table = read_table(path)
     guesses = "".join(f"; {note}" for note in table.notes)
-    if like:
-        table.cells = columns_like(table, like.inputs, like.label)
-    names, label = (like.inputs, like.label) if like else choose_columns(table, inputs, label)
-    found: Findings = {finding: [] for finding in _FINDINGS}
-    rows = _rows(table, names, label, max_characters, tokens or TokenLimit(sys.maxsize, len), found)
+    found: Findings = {finding: [] for finding in FINDINGS}
+    if like and like.are_chats and not table.has_chats:
+        raise UserError(f"{path}: it has no chats; give it `messages`, as the training file has")
+    calls = like.has_calls if like else whole_chats and has_calls(table.records)
+    if like.are_chats if like else whole_chats and _are_chats(table, inputs, label, calls):
+        names, label, rows = _CHAT_INPUTS, "answer", chat_examples(table, max_characters, found)
+        table.notes += unread_notes(table.records, calls)
+    else:
+        if like:
+            table.cells = columns_like(table, like.inputs, like.label)
+        table.notes += flattening_notes(table.records)
+        names, label = (like.inputs, like.label) if like else choose_columns(table, inputs, label)
+        most, calls = tokens or TokenLimit(sys.maxsize, len), False
+        rows = _rows(table, names, label, max_characters, most, found)
     if not rows:
         raise UserError(
             f"{path}: no row has both an input ({listed(names)}) and a label ({label!r}); "
             f"fill them in, or name other columns with --input and --label{guesses}"
         )
     prompts, answers = [row.prompt for row in rows], [row.answer for row in rows]
-    found_tags = not (like or keep_order) and labels.are_tags(label, prompts, answers)
+    found_tags = not (like or keep_order or calls) and labels.are_tags(label, prompts, answers)
     if has_tags := like.has_tags if like else found_tags:
         ordered = labels.tags_in_order([row.answer for row in (like.rows if like else []) + rows])
         for row in rows:
             row.answer = ordered[row.answer]
     # Copies of a row would make free text look like a few classes.
     answers = [answer for _, answer in {(row.key, row.answer) for row in rows}]
-    has_labels = like.labels if like else labels.are_classes(label, answers)
+    has_labels = (
+        like.labels if like else not (calls or has_tags) and labels.are_classes(label, answers)
+    )
     classes = _respell(rows, like.labels if like else None, found) if has_labels else None
     if len(found["unknown_label"]) == len(rows):
         raise UserError(
@@ -96,16 +80,26 @@ def read_examples(
             f"to learn; add rows with other labels, or name another column with --label{guesses}"
         )
     _find_repeats(rows, found)
+    keep_together(rows)
     notes = table.notes
     if found_tags:
         notes.append("the answers are sets of tags; if their order counts, give --scorer exact")
-    limit = f"{max_characters:,} characters" + (f" or {tokens.most:,} tokens" if tokens else "")
-    for finding, places in found.items():
-        if places:
-            note = _FINDINGS[finding].format(counted(len(places), "row"), limit=limit)
-            notes.append(f"{note} ({', '.join(places[:3])}{', ...' * (len(places) > 3)})")
+    notes += notes_on(found, limit_text(max_characters, tokens))
     counts = {"read": len(table.positions)} | {name: len(rows) for name, rows in found.items()}
-    return Examples(names, label, rows, classes, tuple(notes), counts, has_tags)
+    return Examples(names, label, rows, classes, tuple(notes), counts, has_tags, calls)
+
+
+def limit_text(characters: int, tokens: TokenLimit | None) -> str:
+    return f"{characters:,} characters" + (f" or {tokens.most:,} tokens" if tokens else "")
+
+
+def _are_chats(table: Table, inputs: Sequence[str], label: str | None, calls: bool) -> bool:
+    """Whether the rows are chats that end in their answers, with no other column to read."""
+    if not table.has_chats or (calls and not inputs and not label):
+        return table.has_chats
+    names, label = choose_columns(replace(table, notes=[]), inputs, label)
+    is_own = not any("answer" in record for record in table.records if record)
+    return is_own and label == "answer" and "prompt" in names and {*names} <= {"system", "prompt"}
 
 
 def _rows(
@@ -152,10 +146,6 @@ def _parts(inputs: Sequence[str], texts: Sequence[str]) -> list[tuple[str, str]]
     if len(inputs) == 1:
         return [("", texts[0])]
     return [(f"{plain_name(n)}: ", text) for n, text in zip(inputs, texts, strict=True) if text]
-
-
-def cleaned(text: str) -> str:
-    return unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\r\n", "\n").strip()
 
 
 def _respell(

@@ -92,9 +92,16 @@ def tags_in_order(answers: Sequence[str]) -> dict[str, str]:
         return {answer: f"[{', '.join(found)}]" for answer, found in tags.items()}
     if any(map(_is_list, tags)):
         return {answer: json.dumps(found, ensure_ascii=False) for answer, found in tags.items()}
-    gaps = Counter(gap for answer in answers for gap in re.findall(r" ?[,;|\n] ?", answer))
-    gap = max(sorted(gaps), key=gaps.__getitem__, default=", ")
+    _, gap, _ = tag_marks(answers)
     return {answer: gap.join(found) or answer for answer, found in tags.items()}
+
+
+def tag_marks(answers: Sequence[str]) -> tuple[str, str, str]:
+    """What comes before, between and after the tags of these answers."""
+    if any(map(_is_list, answers)):
+        return "[", ", ", "]"
+    gaps = Counter(gap for answer in answers for gap in re.findall(r" ?[,;|\n] ?", answer))
+    return "", max(sorted(gaps), key=gaps.__getitem__, default=", "), ""
 
 
 def _is_list(answer: str) -> bool:

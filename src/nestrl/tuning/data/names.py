@@ -34,6 +34,10 @@ _TYPESET = re.compile(f"[{''.join(_STRAIGHT)}\u200b\ufeff\xad]")
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?")
 
 
+def cleaned(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\r\n", "\n").strip()
+
+
 def folded(text: str) -> str:
     """A key that texts share if they differ only in letter case, spacing or Unicode form."""
     if not text.isascii():

@@ -6,13 +6,12 @@ pandas would turn 7 into 7.0 beside a missing value, so `json` and pyarrow are c
 import io
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from nestrl.store.documents import unique_fields
-from nestrl.tuning.data.chats import Unused, chat_row, is_chat
+from nestrl.tuning.data.chats import chat_row, is_chat, turns_of
 from nestrl.tuning.data.names import counted, listed, plain_name, role_word
 from nestrl.tuning.data.table import Added, Table, check_size
 from nestrl.types.errors import UserError
@@ -52,7 +51,21 @@ def read_json(path: Path, text: str) -> Table:
         is_document = values is not records and path.suffix.lower() == ".json"
         return json_bytes(values, 2 if is_document else None)
 
-    return Table(path, _rows(path, records, lines, notes), ["", *lines], extended, notes, header=0)
+    rows = _rows(path, records, lines)
+    return Table(
+        path,
+        rows,
+        ["", *lines],
+        extended,
+        notes,
+        header=0,
+        records=records,
+        has_chats=_any_chat(records),
+    )
+
+
+def _any_chat(records: list[Any]) -> bool:
+    return any(turns_of(record) for record in records if record)
 
 
 def _values(path: Path, text: str) -> tuple[list[Any], list[str]]:
@@ -112,20 +125,18 @@ def _records_in(path: Path, values: list[Any], notes: list[str]) -> list[Any]:
     return records
 
 
-def _rows(path: Path, records: list[Any], lines: list[str], notes: list[str]) -> list[list[Any]]:
+def _rows(path: Path, records: list[Any], lines: list[str]) -> list[list[Any]]:
     """A header with every field, and then a row for each record."""
     names: dict[str, str] = {}
-    unused: Unused = Counter()
     objects = []
     for line, record in zip(lines, records, strict=True):
         if not isinstance(record, dict | None):
             raise UserError(f"{path}:{line}: not an object like the other rows; mend or remove it")
-        row = chat_row(record or {}, unused)
+        row = chat_row(record or {})
         objects.append({names.setdefault(plain_name(k), k): value for k, value in row.items()})
         if len(objects[-1]) < len(row):
             raise UserError(f"{path}:{line}: two fields differ only in spelling; rename one")
         check_size(path, len(records), len(names))
-    notes += [note.format(counted(count, noun)) for (note, noun), count in unused.items() if count]
     header = list(names.values())
     return [header, *([row.get(name) for name in header] for row in objects)]
 
@@ -148,15 +159,17 @@ def read_parquet(path: Path, data: bytes) -> Table:
     for batch in file.iter_batches(64, use_threads=False):
         whole = (c.dictionary_decode() if is_dictionary(c.type) else c for c in batch.columns)
         check_size(path, 0, 0, size := size + sum(column.nbytes for column in whole))
-    arrow, notes = file.read(use_threads=False), list[str]()
+    arrow = file.read(use_threads=False)
     lines = [f"row {n}" for n in range(1, len(arrow) + 1)]
 
     def extended(added: Added) -> bytes:
         rows = [added.get(n + 1, [None] * len(added[0])) for n in range(len(arrow))]
         return parquet_bytes(added[0], rows, arrow)
 
-    rows = _rows(path, arrow.to_pylist(), lines, notes)
-    return Table(path, rows, ["", *lines], extended, notes, header=0)
+    rows = _rows(path, records := arrow.to_pylist(), lines)
+    return Table(
+        path, rows, ["", *lines], extended, header=0, records=records, has_chats=_any_chat(records)
+    )
 
 
 def parquet_bytes(names: Sequence[str], rows: Sequence[Sequence[Any]], left: Any = None) -> bytes:

@@ -39,6 +39,9 @@ class Table:
     """The positions of the rows that hold data."""
     cells: dict[str, list[str]] = field(default_factory=dict)
     """The text of those rows, by column."""
+    records: list[Any] = field(default_factory=list)
+    """The objects from which the rows below the header were made, in JSON and Parquet."""
+    has_chats: bool = False
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from nestrl.tasks.scorers import as_tags
 from nestrl.tuning.data.cutting import TokenLimit
-from nestrl.tuning.data.examples import Examples, read_examples
+from nestrl.tuning.data.example import Examples
+from nestrl.tuning.data.examples import read_examples
 from nestrl.tuning.data.files import read_table
 from nestrl.types.errors import UserError
 from nestrl.types.records import Problem, ToolSpec

@@ -82,7 +82,8 @@ function fieldsCard(run) {
   ];
   const broken = run.predictions.filter((row) => !row.is_object).length;
   const about = broken > 0 && `In ${counted(broken, "row")} the answer is not a JSON object, so every field is missing.`;
-  return card("By field", about, table(`fields ${run.name}`, fields, columns, { size: 10, stacks: true }));
+  const title = { calls: "By function and argument", tags: "By tag" }[run.result.scorer] ?? "By field";
+  return card(title, about, table(`fields ${run.name}`, fields, columns, { size: 10, stacks: true }));
 }
 
 function fieldLines(row, side) {
@@ -98,12 +99,12 @@ function rowsSection(run) {
     field != null && [`${field} differs`, (row) => row.fields?.some((own) => own.name === field && own.differs)],
   ].filter(Boolean);
   const rows = run.predictions
-    .filter((row) => (filters.length ? filters.every(([, test]) => test(row)) : chosen.everyRow || isError(row)))
+    .filter((row) => (filters.length ? filters.every(([, test]) => test(row)) : run.is_rewarded || chosen.everyRow || isError(row)))
     .sort((a, b) => a.score - b.score || b.confidence - a.confidence);
   const columns = [
     { title: "row", value: (row) => row.place },
     { title: "input", value: (row) => row.prompt, kind: ".wraps.prose" },
-    { title: "expected", value: (row) => row.expected, show: (row) => (row.fields ? fieldLines(row, "expected") : row.expected), kind: ".wraps" },
+    { title: run.is_rewarded ? "columns" : "expected", value: (row) => row.expected, show: (row) => (row.fields ? fieldLines(row, "expected") : row.expected), kind: ".wraps" },
     { title: "given", value: givenOf, show: (row) => (row.is_object ? fieldLines(row, "given") : givenOf(row)), kind: ".wraps" },
     numeric("score", (row) => row.score),
     run.predictions.some((row) => row.confidence != null) && numeric("confidence", (row) => row.confidence),

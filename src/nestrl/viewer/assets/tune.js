@@ -2,7 +2,7 @@
 
 // The recipe sets aside two hidden rows, and a score or a reward from so few says nothing.
 const FEWEST_HIDDEN_ROWS = 30;
-const ANSWERS = new Map(Object.entries({ numeric: "numbers", tags: "tags", json: "JSON" }));
+const ANSWERS = new Map(Object.entries({ numeric: "numbers", tags: "tags", json: "JSON", calls: "function calls" }));
 
 function tuneView(run) {
   const { result, predictions } = run;
@@ -15,11 +15,13 @@ function tuneView(run) {
     ...run.rivals.map(([name, value]) => ({ name: name.replace(" with logistic regression", ""), value, colour: "grey" })),
   ];
   const fields = new Set(predictions.flatMap((row) => row.fields ?? []).filter((own) => own.expected).map((own) => own.name));
-  const answers = result.labels ? counted(result.labels.length, "label") : fields.size ? `JSON, ${counted(fields.size, "field")}` : (ANSWERS.get(result.scorer) ?? "free text");
+  const answers = result.labels ? counted(result.labels.length, "label") : fields.size && !["calls", "tags"].includes(result.scorer) ? `JSON, ${counted(fields.size, "field")}` : (ANSWERS.get(result.scorer) ?? "free text");
   const scored = `On ${count(result.splits.sealed)} sealed rows, with the scorer ${result.scorer}.`;
   return [
     tiles(
       ["Sealed score", `${number(result.pre)} → ${number(result.post)}`, span(result.post_ci, 2)],
+      ...(fields.size && result.whole != null ? [["Wholly right", number(result.whole), span(result.whole_ci, 2)]] : []),
+      ...(result.f1 != null ? [["F1", number(result.f1), `TF-IDF gets ${number(result.tfidf_f1)}`]] : []),
       ["Rows used", count(sum(Object.values(result.splits))), splits.join(", ")],
       ["Answers", answers, `${result.label}, from ${result.inputs.join(", ")}`],
       ["Outcome", badge(result.outcome ?? "unfinished"), result.student],
