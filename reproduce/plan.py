@@ -25,6 +25,7 @@ class Plan:
     with_retry: str = "generated:900-929"
     last_stage: str = str(Path(__file__).with_name("real.toml"))
     real_profile: str = "cpu"
+    real_training: str = "generated:2003-2008"
     real_tasks: tuple[str, ...] = ("generated:200-207", *FAMILIES)
 
     @property

@@ -65,9 +65,14 @@ def sealed(plan: Plan, progress: Progress) -> None:
 
 
 def finish(plan: Plan, progress: Progress) -> None:
-    """Go on training the first seed's writer, on real students."""
-    home, start = plan.home.root, run_name(plan.seeds[0])
-    settings = _settings(plan, plan.last_stage)
+    """Go on training the first seed's writer, on real students as well as nano ones."""
+    home, start, real = plan.home.root, run_name(plan.seeds[0]), _real_settings(plan)
+    settings, files = _settings(plan, plan.last_stage), []
+    for task in find_tasks([plan.real_training], real.tasks):
+        files.append(path := home / "tasks" / f"{task.name}.json")
+        write_json(path, task.model_dump(mode="json") | {"students": dict(real.students)})
+    tasks = [*settings.outer.tasks, *(str(path.resolve()) for path in files)]
+    settings = nestrl.load_settings(settings, {"outer.tasks": tasks})
     nestrl.train(FINISHED, start_from=start, settings=settings, home=home, progress=progress)
 
 
@@ -78,8 +83,8 @@ def finished(plan: Plan, progress: Progress) -> None:
 
 def real(plan: Plan, progress: Progress) -> None:
     """The finished writer trains the smaller real student."""
-    settings = _settings(plan, plan.real_profile, {"tasks.constraints.students": ["small"]})
-    _evaluate(plan, progress, f"{FINISHED}-on-real", FINISHED, plan.real_tasks, settings)
+    name = f"{FINISHED}-on-real"
+    _evaluate(plan, progress, name, FINISHED, plan.real_tasks, _real_settings(plan))
 
 
 def ablate(plan: Plan, progress: Progress) -> None:
@@ -88,6 +93,10 @@ def ablate(plan: Plan, progress: Progress) -> None:
     settings = nestrl.load_settings(plan.settings_of(seed), _WITHOUT_BASELINES)
     start, home = f"{run_name(seed)}@0", plan.home.root
     nestrl.train(ABLATION, start_from=start, settings=settings, home=home, progress=progress)
+
+
+def _real_settings(plan: Plan) -> Settings:
+    return _settings(plan, plan.real_profile, {"tasks.constraints.students": ["small"]})
 
 
 def _settings(plan: Plan, profile: str, changes: Mapping[str, Any] = {}) -> Settings:

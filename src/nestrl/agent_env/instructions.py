@@ -48,7 +48,7 @@ def instructions(task: Task, settings: Settings, salt: str) -> str:
     guide = family.guide(task.level)
     varied, rest = in_order(task, salt)
     dev = [*varied, *rest][: max(_EXAMPLES, len(varied))]
-    names = {size: getattr(settings.students, size) for size in task.constraints.students}
+    names = _names(task, settings)
     vocabularies = [words for name in names.values() if (words := readable_words(name))]
     return load_template(TEMPLATES / "INSTRUCTIONS.md.j2").render(
         task=task,
@@ -72,7 +72,12 @@ def describe_students(task: Task, settings: Settings) -> dict[str, str]:
         size = f"{count / 1e6:.{3 if count < 1e9 else 6}g}M parameters" if count else "size unknown"
         return f"{size}, reads {'few words' if readable_words(name) else 'any text'}"
 
-    return {size: about(getattr(settings.students, size)) for size in task.constraints.students}
+    return {size: about(name) for size, name in _names(task, settings).items()}
+
+
+def _names(task: Task, settings: Settings) -> dict[str, str]:
+    students = task.students_under(settings.students)
+    return {size: getattr(students, size) for size in task.constraints.students}
 
 
 @functools.cache

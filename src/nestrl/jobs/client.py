@@ -65,7 +65,7 @@ class JobClient:
         self.check_family(family_of(task))
         check_task(task, self.settings.students)
         for size in task.constraints.students:
-            self.fetch_student(size)
+            self.fetch_student(getattr(task.students_under(self.settings.students), size))
             self.scoring(task, size, None, ["hidden", "sealed"])
         readable = [path for package in task.packages for path in package_paths(package)]
         if self.settings.sandbox.enabled:
@@ -76,9 +76,8 @@ class JobClient:
         if self.is_remote and family.needs_this_machine:
             raise UserError(f"{family.needs_this_machine}; use --set compute=local")
 
-    def fetch_student(self, size: StudentSize) -> None:
+    def fetch_student(self, student: str) -> None:
         """Download a student if its config passes, and then check its weights too."""
-        student = getattr(self.settings.students, size)
         check_student(student)
         model_folder(student)
         check_student(student)
@@ -87,7 +86,7 @@ class JobClient:
         self, task: Task, size: StudentSize, adapter: Path | None, splits: Sequence[Split]
     ) -> Job:
         """A job that only scores the student, with the adapter if there is one."""
-        model = portable_name(getattr(self.settings.students, size))
+        model = portable_name(getattr(task.students_under(self.settings.students), size))
         trainer, device = self.settings.trainer, self.settings.device
         if self.is_remote and device != "cpu":
             # Other machines' cards are not known here, so each kind of compute keeps its scores.

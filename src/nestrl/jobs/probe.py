@@ -15,9 +15,9 @@ from nestrl.tasks.family import Family, is_error, mistakes
 from nestrl.types.errors import JobError
 from nestrl.types.job import Stage
 from nestrl.types.records import Exchange, Problem, ToolCall, Transcript
-from nestrl.types.settings import SandboxSettings, Students
+from nestrl.types.settings import SandboxSettings
 from nestrl.types.strict import explain, is_deeper
-from nestrl.types.task import Constraints, Task
+from nestrl.types.task import Constraints, Students, Task
 from nestrl.types.training import JobConfig, StagedConfig
 
 MAX_PROBLEM_DEPTH = 32
@@ -65,7 +65,9 @@ def probe(
             _check_problem(index, problem, family)
         _check_rollouts(workspace, problems[:_SAMPLES], family, task.level)
     if students:
-        _check_words(problems, getattr(students, config.student), family, task.level)
+        _check_words(
+            problems, getattr(task.students_under(students), config.student), family, task.level
+        )
     stages = _stages(config)
     steps = sum(stage.config.steps for stage in stages)
     return ValidatedWorkspace(config.model_copy(update={"steps": steps}), problems, stages)

@@ -53,7 +53,9 @@ def demonstrated_task(index: int, settings: Settings) -> Task:
 def task_at(index: int, tasks: Sequence[Task], seed: int) -> Task:
     """The task of a run's `index`th group. Each epoch plays every entry of `tasks` once."""
     epoch, place = divmod(index, len(tasks))
-    return tasks[_order(tuple(task.family for task in tasks), seed, epoch)[place]]
+    # Tasks that bring their own students are spread evenly too, as if they were one family.
+    kinds = tuple(str(task.students or task.family) for task in tasks)
+    return tasks[_order(kinds, seed, epoch)[place]]
 
 
 @functools.lru_cache(maxsize=4)

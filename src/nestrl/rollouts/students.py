@@ -16,8 +16,7 @@ from nestrl.tasks.families import family_of
 from nestrl.tasks.family import Family
 from nestrl.types.errors import UserError
 from nestrl.types.records import Json
-from nestrl.types.settings import Students
-from nestrl.types.task import Task
+from nestrl.types.task import Students, Task
 
 PRETRAINING = "pretraining.json"
 """The file in which a nano student lists the families that it was pretrained on."""
@@ -40,7 +39,7 @@ def pretraining_of(name: str) -> Json | None:
 
 def unseen_notice(task: Task, students: Students) -> str | None:
     """What to tell the user, if the task allows a nano student that has not seen its family."""
-    names = [getattr(students, size) for size in task.constraints.students]
+    names = [getattr(task.students_under(students), size) for size in task.constraints.students]
     records = filter(None, map(pretraining_of, names))
     return next(filter(None, map(family_of(task).unseen_by, records)), None)
 
@@ -51,7 +50,7 @@ def check_task(task: Task, students: Students) -> None:
     if notice and family.needs_pretrained_student:
         raise UserError(notice)
     for size in task.constraints.students:
-        name = getattr(students, size)
+        name = getattr(task.students_under(students), size)
         context = check_student(name)
         # `tune` cuts rows to fit, and a nano student that has not seen a family scores 0 anyway.
         if notice or not family.has_generator:

@@ -48,8 +48,8 @@ def require_trust(
     if trust or is_own(home, run):
         return
     named = [*(task.named_code if task else ()), *_inherited(stored, used)]
-    if model and needs_download(model):
-        named.append(model)
+    models = [model, *(dict(task.students).values() if task and task.students else ())]
+    named += [name for name in models if name and needs_download(name)]
     if named:
         raise UserError(
             f"{run} comes from another home or was edited, and names {', '.join(named):.600}; "

@@ -80,7 +80,7 @@ def _lower_keys(fields: dict[str, Any], path: Path) -> dict[str, Any]:
     for given, value in fields.items():
         if (key := given.strip().lower()) in lowered:
             raise UserError(f"{path}: {key}: given twice, in different letter case; keep one")
-        is_table = key in ("constraints", "splits") and isinstance(value, dict)
+        is_table = key in ("constraints", "splits", "students") and isinstance(value, dict)
         lowered[key] = _lower_keys(value, path) if is_table else value
     return lowered
 
@@ -106,6 +106,8 @@ def _complete(fields: dict[str, Any], settings: TaskSettings) -> Task:
         "constraints": (family.varied(limits) if settings.varies_limits else limits).model_dump(),
         "splits": {split: min(n, family.most_problems or n) for split, n in settings.splits},
     }
+    if isinstance(own := fields.get("students"), dict) and len(own) == 1:
+        raise UserError("students: name both the small and the large one, which may be the same")
     task = validated(Task, merged(defaults, fields) | {"family": family.reference})
     if task.level > (most := family.max_level):
         raise UserError(f"level: {family.name} has levels 1 to {most}, not {task.level}")

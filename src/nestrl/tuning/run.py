@@ -64,7 +64,7 @@ async def tune(ctx: RunContext, request: Request, data: Dataset) -> TuneResult:
     rows = rows_of(data, ctx.run / "task", ctx.settings, request.tools and request.tools.resolve())
     family = rows_family(rows)
     ctx.jobs.check_family(family)
-    ctx.jobs.fetch_student("small")
+    ctx.jobs.fetch_student(ctx.settings.students.small)
     # A wrong guess at the columns should not cost the whole run.
     ctx.progress.say(
         f"learning {rows.label!r} from {listed(rows.inputs)}, with {len(data.splits['train'])} "

@@ -8,18 +8,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat, ValidationError, field_validator
 
 from nestrl.types.strict import Extended, Strict, explain
-from nestrl.types.task import CallLimits, Constraints, SplitSizes
+from nestrl.types.task import CallLimits, Constraints, SplitSizes, Students
 from nestrl.types.training import Algo, JobConfig, Learning, Loss, Optim, Scheduler
 
 Scaffold = Literal["blank", "starter"]
 Role = Literal["mender", "writer"]
 KindName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
 """The name of a module that `store/kinds.py` finds."""
-
-
-class Students(Strict):
-    small: str = "nano-small"
-    large: str = "nano-large"
 
 
 class TaskSettings(Strict):

@@ -25,6 +25,11 @@ def is_generated(reference: str) -> bool:
     return bool(re.fullmatch(r"generated:[0-9]{1,9}", reference))
 
 
+class Students(Strict):
+    small: str = "nano-small"
+    large: str = "nano-large"
+
+
 class Constraints(Strict):
     students: tuple[StudentSize, ...] = Field(("small", "large"), min_length=1)
     max_steps: int = Field(20, ge=1, le=100_000)
@@ -127,6 +132,11 @@ class Task(Strict):
     packages: tuple[str, ...] = ()
     """Installed packages that workspace code may import, beside the standard library."""
     rows: Rows | None = Field(None, exclude_if=lambda rows: rows is None)
+    students: Students | None = Field(None, exclude_if=lambda students: students is None)
+    """Its own students, in place of the profile's."""
+
+    def students_under(self, profiles: Students) -> Students:
+        return self.students or profiles
 
     @property
     def named_code(self) -> list[str]:
