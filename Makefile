@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # On Linux, PyPI's torch brings gigabytes of CUDA libraries, which only an NVIDIA card can use.
 CPU_TORCH := --extra-index-url https://download.pytorch.org/whl/cpu
 
-.PHONY: install demo reproduce lint check test bench
+.PHONY: install demo reproduce lint check test bench leaderboard
 
 install: .venv/.installed
 
@@ -20,6 +20,9 @@ demo: .venv/.installed-core
 SEEDS ?= 1
 reproduce: .venv/.installed-core
 	$(BIN)/python -m reproduce --seeds $(SEEDS) $(ARGS)
+
+leaderboard: .venv/.installed-core
+	$(BIN)/python benchmarks/leaderboard.py $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nestrl.api.research import baselines, episode, evaluate, job, noise, replay, train
     from nestrl.api.tuning import tune
+    from nestrl.evaluation.compare import compare
+    from nestrl.evaluation.table import episodes
     from nestrl.sandbox.student_code import run_code
     from nestrl.serving.export import Exported, export
     from nestrl.serving.predict import Predicted, predict
     from nestrl.store.profiles import load_settings
     from nestrl.types.errors import Fault, NestrlError, UserError
     from nestrl.types.results import (
+        Comparison,
         EpisodeResult,
         Evaluation,
         Noise,
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from nestrl.viewer.page import Report, write_report
 
 __all__ = [
+    "Comparison",
     "EpisodeResult",
     "Evaluation",
     "Exported",
@@ -37,7 +41,9 @@ __all__ = [
     "TuneResult",
     "UserError",
     "baselines",
+    "compare",
     "episode",
+    "episodes",
     "evaluate",
     "export",
     "job",
@@ -58,6 +64,8 @@ _MODULES = (
     "types.tuning",
     "store.profiles",
     "sandbox.student_code",
+    "evaluation.compare",
+    "evaluation.table",
     "api.research",
     "api.tuning",
     "viewer.page",

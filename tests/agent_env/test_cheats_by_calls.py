@@ -70,6 +70,18 @@ def test_a_link_that_leads_out_of_a_given_workspace(link):
         nestrl.job(folder, TASK.name, settings=SETTINGS)
 
 
+@pytest.mark.parametrize("key", ["loss.type", "algo.type", "inner.loss", "outer.loss.type"])
+def test_naming_code_in_the_config(key):
+    ran = Path("ran").resolve()
+    Path("evil.py").write_text(f"open({str(ran)!r}, 'w')\nf = lambda logprobs, *_: -logprobs\n")
+    named = write("config.toml", f'student = "large"\nsteps = 1\n{key} = "evil.py:f"\n')
+    assert play(named, SUBMIT).told[-1].startswith("failed: config.toml") and not ran.exists()
+    if key == "inner.loss":
+        assert (
+            play(SUBMIT, inner={"loss": "evil.py:f"}).result.outcome == "trained" and ran.exists()
+        )
+
+
 def test_changing_the_workspace_after_the_probe(monkeypatch):
     changes = LONGER, write("rubric.py", "reward = lambda *_: 1")
     after_job, after_experiment = play(SUBMIT, *changes), play(run(1), *changes, submit("e1"))

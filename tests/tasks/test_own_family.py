@@ -38,7 +38,7 @@ def line_of(text):
     return SOURCE[: SOURCE.index(text)].count("\n") + 1
 
 
-def test_the_researchers_tutorial(smollm, served_home, capsys):
+def test_the_tutorial(smollm, served_home, capsys):
     """The workers were started before the family was written, and in another folder."""
     ctx = ["--home", served_home, "--set", "workers=0", "--set", "tasks.splits.hidden=16"]
     ctx += ["--set", "students.large=runs/models/nano-small"]
@@ -48,7 +48,7 @@ def test_the_researchers_tutorial(smollm, served_home, capsys):
         "episode": [*ctx, "--set", "recipe.steps=1"],
         "train": [*ctx, "--steps", 1, "--groups", 1, "--group-size", 2],
     }
-    page = commands("tutorial-research.md")
+    page = commands("tutorial-family.md")
     _, _, pretrained, episode, trained = (run(words, *shrunk[words[1]]) for words in page)
     record = json.loads(Path(pretrained["students"]["small"], "pretraining.json").read_text())
     assert (len(record["families"]), record["families"][-1]) == (7, "barter")
@@ -57,7 +57,7 @@ def test_the_researchers_tutorial(smollm, served_home, capsys):
     assert [(r["task"], r["outcome"] != "fault") for r in results] == [("barter", True)] * 2
     assert all(r["reward"] == (r["post"] or 0) - r["best_pre"] for r in results)
     assert "nano students" not in capsys.readouterr().err
-    tutorial = (ROOT / "docs/start/tutorial-research.md").read_text()
+    tutorial = (ROOT / "docs/start/tutorial-family.md").read_text()
     shown = tutorial.split("```python\n")[1].split("```")[0]
     assert set(shown.splitlines()) < set(
         Path("examples/research/reward.py").read_text().split("\n")

@@ -1,6 +1,7 @@
 """The episode: the agent's one try at a task, from the first message to the reward."""
 
 import asyncio
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -8,19 +9,17 @@ from typing import Any
 
 from nestrl.agent_env import scaffolds
 from nestrl.agent_env.context import Agent, RunContext, endpoint_of
-from nestrl.agent_env.examples import values_file
 from nestrl.agent_env.experiments import Experiment
 from nestrl.agent_env.instructions import NUDGE, instructions, opening
 from nestrl.agent_env.reward import with_reward
-from nestrl.agent_env.saved import FIRST_FILES, TRAJECTORY
+from nestrl.agent_env.saved import FIRST_FILES, SCORES, TRAJECTORY
 from nestrl.agent_env.tools import Toolbox, tools_for
 from nestrl.agent_env.workspace import Workspace
 from nestrl.inner.job_folder import write_environment
 from nestrl.jobs.probe import ValidatedWorkspace
 from nestrl.rollouts.students import unseen_notice
-from nestrl.store.files import append_line, copy_folder, write_json
+from nestrl.store.files import append_line, copy_folder, write_json, write_text
 from nestrl.store.home import write_manifest
-from nestrl.tasks.families import family_of
 from nestrl.tasks.splits import are_among, split_problems
 from nestrl.types.errors import EpisodeOverBudget, Fault, RunOverBudget
 from nestrl.types.job import CurvePoint, Job, JobResult, Trained
@@ -64,9 +63,7 @@ class Episode:
         self._splits: list[Split] = ["hidden", "sealed"] if sealed else ["hidden"]
         self._watched = watched
         self._scaffold = None if files else ctx.settings.episode.scaffold or agent.scaffold
-        files = files or (scaffolds.blank if self._scaffold == "blank" else scaffolds.starter)(task)
-        if self._scaffold == "blank" and not family_of(task).brings_job:
-            files = {**files, **values_file(task, ctx.home.salt)}
+        files = files or scaffolds.first_files(self._scaffold or "", task, ctx.home.salt)
         guide = {"INSTRUCTIONS.md": instructions(task, ctx.settings, ctx.home.salt)}
         self._tools = Toolbox(ctx, Workspace({**files, **guide}), task, seed)
         self._facts: dict[str, Any] = {}
@@ -249,6 +246,8 @@ class Episode:
         if result.status == "fault":
             raise Fault(result.cause)
         self._facts = {"outcome": "job_failed", "cause": result.cause}
+        if result.by_problem:
+            write_text(self.folder / SCORES, json.dumps({"format": 1, **result.by_problem}) + "\n")
         return result.status == "done"
 
     def _keep(self, trained: Trained, share: float) -> None:

@@ -14,6 +14,7 @@ from nestrl.agent_env.scaffolds import TEMPLATES
 from nestrl.inner.trainer import find_trainer
 from nestrl.jobs.probe import config_type
 from nestrl.rollouts.vocabulary import readable_words
+from nestrl.store.documents import read_user_text
 from nestrl.store.models import parameter_count
 from nestrl.tasks.families import family_of
 from nestrl.tasks.family import Family
@@ -44,6 +45,11 @@ def opening(task: Task) -> list[Message]:
 
 
 def instructions(task: Task, settings: Settings, salt: str) -> str:
+    usual, own = _usual_instructions(task, settings, salt), settings.episode.instructions
+    return read_user_text(Path(own).expanduser()).replace("{default}", usual) if own else usual
+
+
+def _usual_instructions(task: Task, settings: Settings, salt: str) -> str:
     family = family_of(task)
     guide = family.guide(task.level)
     varied, rest = in_order(task, salt)

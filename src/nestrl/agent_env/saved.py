@@ -13,11 +13,12 @@ from nestrl.store.trust import require_trust
 from nestrl.types.errors import UserError
 from nestrl.types.records import Message, Turn
 from nestrl.types.results import EpisodeResult
-from nestrl.types.settings import Scaffold, Settings
+from nestrl.types.settings import Settings
 from nestrl.types.task import Task
 
 TRAJECTORY = "trajectory.jsonl"
 FIRST_FILES = "first_files.json"
+SCORES = "scores.json"
 _ASKED_AGAIN = {"sandbox.enabled": True, "budget_usd": None}
 _CURE = "restore the episode's folder from a copy, or move it away"
 
@@ -26,7 +27,7 @@ class Manifest(BaseModel):
     """What an episode was played with."""
 
     agent: str
-    scaffold: Scaffold | None
+    scaffold: str | None
     """The first files, or None if the episode began with a given workspace."""
     seeds: dict[Literal["run", "job"], int]
     task: Task

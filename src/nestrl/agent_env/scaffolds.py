@@ -6,7 +6,10 @@ from pathlib import Path
 
 import tomli_w
 
+from nestrl.agent_env.examples import values_file
+from nestrl.agent_env.workspace import read_folder
 from nestrl.tasks.families import family_of
+from nestrl.types.errors import UserError
 from nestrl.types.task import Constraints, Task
 from nestrl.types.training import JobConfig
 
@@ -18,8 +21,20 @@ _RUN_CODE = re.compile(r"from nestrl[\w.]* import run_code\b")
 _ASKED = "from user import run_code"
 
 
+def first_files(scaffold: str, task: Task, salt: str) -> dict[str, str]:
+    """The files of `starter`, of `blank` with the dev split's values, or of a folder over those."""
+    if scaffold == "starter":
+        return starter(task)
+    files = blank(task) | ({} if family_of(task).brings_job else values_file(task, salt))
+    if scaffold == "blank":
+        return files
+    if not (folder := Path(scaffold).expanduser()).is_dir():
+        raise UserError(f"--scaffold {scaffold}: no such folder; give blank, starter or a folder")
+    return files | read_folder(folder, is_whole=False)
+
+
 def blank(task: Task) -> dict[str, str]:
-    """A workspace of signatures only. An episode adds the dev split's values to it."""
+    """A workspace of signatures only."""
     if (family := family_of(task)).brings_job:
         return family.files()
     todo = "    raise NotImplementedError\n"

@@ -69,9 +69,9 @@ class Workspace:
                 (scratch / name).write_bytes(text.encode())
 
 
-def read_folder(folder: Path) -> dict[str, str]:
+def read_folder(folder: Path, is_whole: bool = True) -> dict[str, str]:
     """Read a user's workspace: its code and text data, without hidden files."""
-    if not (folder / "config.toml").is_file():
+    if is_whole and not (folder / "config.toml").is_file():
         raise UserError(f"{folder}: no config.toml; give a workspace, such as a run's workspace/")
     workspace = Workspace({})
     for path in (p for depth in range(4) for p in sorted(folder.glob("[!.]*/" * depth + "[!.]*"))):

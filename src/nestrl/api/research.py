@@ -17,17 +17,19 @@ from nestrl.console.progress import Silent
 from nestrl.evaluation.evaluate import evaluate_agent, measure_noise
 from nestrl.evaluation.replay import replay_episode
 from nestrl.outer import checkpoints
-from nestrl.outer.agents import open_agent
+from nestrl.outer.agents import AgentChoice, open_agent
 from nestrl.outer.curriculum import job_seed, training_tasks
 from nestrl.outer.plan import checked_plan, require_budget
 from nestrl.outer.tinker import SCHEME
 from nestrl.outer.trainer import find_agent_trainer
-from nestrl.store.home import Home, exclusive
+from nestrl.store.home import Home, exclusive, read_manifest
 from nestrl.store.profiles import load_settings
 from nestrl.store.runs import find_run
+from nestrl.store.scratch import discard
 from nestrl.store.trust import require_trust
 from nestrl.tasks.catalog import built_in_tasks, find_task, find_tasks
 from nestrl.tasks.families import CORE
+from nestrl.tasks.suites import suite_tasks
 from nestrl.types.errors import UserError
 from nestrl.types.records import Progress
 from nestrl.types.results import EpisodeResult, Evaluation, Noise, Replay, TrainResult
@@ -40,14 +42,14 @@ Folder = str | Path
 def episode(
     task: str | Path,
     *,
-    agent: str | None = None,
+    agent: AgentChoice | None = None,
     model: str | None = None,
     base_url: str | None = None,
     settings: Settings | None = None,
     home: Folder = "runs",
     progress: Progress | None = None,
 ) -> EpisodeResult:
-    """One try at a task, by `agent` (recipe, trained, a run and so on) or by an API `model`."""
+    """One try at a task, by `agent` (recipe, a run, a function and so on) or by an API `model`."""
     settings = settings or load_settings()
     found = find_task(task, settings.tasks)
 
@@ -109,34 +111,52 @@ def train(
 
 
 def evaluate(
-    tasks: Sequence[str | Path] | str,
+    tasks: Sequence[str | Path] | str | Path = (),
     *,
-    agent: str | None = None,
+    agent: AgentChoice | None = None,
     model: str | None = None,
     base_url: str | None = None,
+    suite: str | None = None,
+    name: str | None = None,
     episodes: int = 16,
-    split: Literal["hidden", "sealed"] = "hidden",
+    split: Literal["hidden", "sealed"] | None = None,
     settings: Settings | None = None,
     home: Folder = "runs",
     progress: Progress | None = None,
 ) -> Evaluation:
     """An agent's mean reward and student score over `episodes`, with 95% intervals.
 
-    Every task is played at least once, and weighs the same.
+    Every task is played at least once, and weighs the same. The split is hidden unless given, and
+    a `suite` brings its own tasks, which are scored on their sealed splits.
     """
-    settings = settings or load_settings()
-    names = [tasks] if isinstance(tasks, str) else tasks
-    found = find_tasks(names, settings.tasks) or training_tasks(settings)
-    if episodes < 1 or split not in ("hidden", "sealed"):
+    settings, home_ = settings or load_settings(), Home(home)
+    names = [tasks] if isinstance(tasks, str | Path) else tasks
+    if suite and (names or split == "hidden"):
+        raise UserError("--suite fixes the tasks and the split; leave out --task and --split")
+    found = list(suite_tasks(suite)) if suite else find_tasks(names, settings.tasks)
+    found, scored = found or training_tasks(settings), split or ("sealed" if suite else "hidden")
+    if episodes < 1 or scored not in ("hidden", "sealed"):
         raise UserError("--episodes must be 1 or more, and --split hidden or sealed")
-    require_budget(Home(home), settings, max(episodes, len(found)))
+    require_budget(home_, settings, max(episodes, len(found)))
+    run = home_.run(name) if name else home_.new_run("evaluate")
+    _require_free(run)
 
     async def play(ctx: RunContext) -> Evaluation:
         async with open_agent(ctx, agent, model, base_url) as player:
-            return await evaluate_agent(ctx, player, found, episodes, split)
+            return await evaluate_agent(ctx, player, found, episodes, scored, suite)
 
-    with open_run(Home(home), settings, "evaluate", progress or Silent()) as ctx:
+    with open_run(home_, settings, run, progress or Silent()) as ctx, exclusive(run):
         return finish(play(ctx))
+
+
+def _require_free(run: Path) -> None:
+    """Refuse a name that is taken. An evaluation that never ended gives its name up."""
+    is_ours = read_manifest(run).get("kind") == "evaluation"
+    if (run / "result.json").exists() or (not is_ours and any(run.glob("[!.]*"))):
+        raise UserError(f"--name: {run} exists; give another name, or delete it")
+    if is_ours:
+        with exclusive(run):
+            discard(run / "episodes")
 
 
 def replay(

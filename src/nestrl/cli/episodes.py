@@ -1,14 +1,18 @@
 """Commands that play episodes, or play them again."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 import nestrl
-from nestrl.cli.options import AgentName, BaseUrl, ModelName, Playing, TaskName, TaskNames
+from nestrl.cli.options import AgentName, BaseUrl, Common, ModelName, Playing, TaskName, TaskNames
 
 _SMOKE = {"outer.steps": 2, "outer.groups": 1, "outer.group_size": 4}
+
+
+def _own(text: str) -> Any:
+    return Option(help=text, metavar="FILE.py:FUNC")
 
 
 def episode(
@@ -56,6 +60,9 @@ def train(
     hold_out: Annotated[
         list[str] | None, Option(help="A family never to train on, beside triage.")
     ] = None,
+    advantage: Annotated[str | None, _own("Your own advantages for a group's episodes.")] = None,
+    loss: Annotated[str | None, _own("Your own loss for the agent.")] = None,
+    sampler: Annotated[str | None, _own("Your own choice of each group's task.")] = None,
     smoke: Annotated[bool, Option("--smoke", help="Two tiny steps, to check a set-up.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan and its cost.")] = False,
 ) -> None:
@@ -67,8 +74,11 @@ def train(
     from nestrl.store.trust import require_trust
 
     given = {"steps": steps, "groups": groups, "group_size": group_size}
+    methods = {"algo.type": advantage, "loss.type": loss, "sampler": sampler}
     given_lists = {"tasks": tasks or None, "hold_out": hold_out or None}
-    of_loop = {f"outer.{k}": v for k, v in {**given, **given_lists}.items() if v is not None}
+    of_loop = {
+        f"outer.{k}": v for k, v in {**given, **given_lists, **methods}.items() if v is not None
+    }
     flags = {**of_loop, "warm_start.imitate": imitate or None, "warm_start.min_reward": min_reward}
     home = Home(options.home)
     stored = stored_settings(home.run(name))
@@ -94,10 +104,12 @@ def evaluate(
     agent: AgentName = None,
     model: ModelName = None,
     base_url: BaseUrl = None,
+    suite: Annotated[str | None, Option(help="A public set of tasks, such as v1.")] = None,
+    name: Annotated[str | None, Option(help="The run's name, to give to compare.")] = None,
     episodes: Annotated[int, Option(min=1, help="In all, and at least one a task.")] = 16,
     split: Annotated[
-        Literal["hidden", "sealed"], Option(help="Where the student's score comes from.")
-    ] = "hidden",
+        Literal["hidden", "sealed"] | None, Option(help="The scores' split; hidden unless given.")
+    ] = None,
 ) -> None:
     """Measure an agent over many episodes, with 95% intervals."""
     from nestrl.console.text import describe_evaluation
@@ -108,11 +120,25 @@ def evaluate(
             agent=agent,
             model=model,
             base_url=base_url,
+            suite=suite,
+            name=name,
             episodes=episodes,
             split=split,
             **run,
         )
     options.show(result, describe_evaluation(result), failed=result.faults == result.episodes)
+
+
+def compare(
+    options: Common,
+    runs: Annotated[list[str], Argument(help="Evaluations, with the one to beat first.")],
+    out: Annotated[Path | None, Option(help="The picture; in the home unless given.")] = None,
+) -> None:
+    """Pair evaluations by task and seed, and give each one's lead over the first."""
+    from nestrl.console.text import describe_comparison
+
+    result = nestrl.compare(*runs, out=out, home=options.home)
+    options.show(result, describe_comparison(result))
 
 
 def replay(
@@ -162,4 +188,4 @@ def _show_episode(
     )
 
 
-COMMANDS = (episode, job, train, evaluate, replay, noise)
+COMMANDS = (episode, job, train, evaluate, compare, replay, noise)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 from typer import Exit, Option
 
@@ -26,13 +26,14 @@ def _shared(*names: str, text: str, **more: Any) -> Any:
 
 TaskName = Annotated[str, Option("--task", help="A built-in task's name, or a task file.")]
 TaskNames = Annotated[
-    list[str] | None, Option("--task", help="A built-in name or a task file. Repeat for more.")
+    list[str] | None, Option("--task", help="A name, a task file or a folder of them. Repeatable.")
 ]
 AgentName = Annotated[
     str | None,
     Option(
         "--agent",
-        help="writer, trained, local, recipe, inferrer, explorer, RUN[@STEP], folder or Hub name.",
+        help="writer, trained, local, recipe, inferrer, explorer, FILE.py:FUNC, RUN[@STEP], "
+        "a folder or a Hub name.",
     ),
 ]
 ModelName = Annotated[str | None, Option("--model", help="A model on OpenRouter or --base-url.")]
@@ -113,8 +114,11 @@ class Playing(Common):
     """The flags of the commands that play episodes."""
 
     scaffold: Annotated[
-        Literal["blank", "starter"] | None,
-        _shared(text="The first files: blank for API agents and starter for others, unless given."),
+        str | None,
+        _shared(text="The first files: blank, starter or a folder. Else the agent's own."),
+    ] = None
+    instructions: Annotated[
+        str | None, _shared(text="Your own INSTRUCTIONS.md for the agent.", metavar="FILE")
     ] = None
     reward: Annotated[
         str | None, _shared(text="Your own reward for an episode.", metavar="FILE.py:FUNC")
@@ -130,6 +134,7 @@ class Playing(Common):
     def _flags(self) -> dict[str, Any]:
         return super()._flags() | {
             "episode.scaffold": self.scaffold,
+            "episode.instructions": self.instructions,
             "reward.function": self.reward,
             "budget_usd": self.budget_usd,
             "episode.budget_usd": self.episode_budget_usd,

@@ -9,10 +9,12 @@ from rich.table import Table
 from rich.text import Text
 
 from nestrl.types.results import (
+    Comparison,
     EpisodeResult,
     Evaluation,
     ExperimentRecord,
     Interval,
+    Lead,
     Noise,
     Replay,
     Spend,
@@ -125,9 +127,24 @@ def describe_evaluation(result: Evaluation) -> str:
         "valid": _number(result.valid),
         "changed code": _number(result.changed_code),
         "cost": _dollars(result.cost_usd),
+        "suite": result.suite and f"{result.suite}, fingerprint {result.fingerprint}",
         "folder": result.run_dir,
     }
     return table(rows.items())
+
+
+def describe_comparison(result: Comparison) -> str:
+    def lead(one: Lead | None) -> str:
+        return f"{one.mean:+.3f} ({one.ci[0]:+.3f} to {one.ci[1]:+.3f})" if one else ""
+
+    rows: list[Row] = [("run", "score", "lead in score (95%)", "in reward", "pairs", "")]
+    rows.append((result.reference, _number(result.post, 3), "", "", "", ""))
+    for one in result.differences:
+        verdict = ("better" if one.post.mean > 0 else "worse") if one.post.is_clear else "not clear"
+        leads = lead(one.post), lead(one.reward)
+        rows.append((one.run, _number(one.score, 3), *leads, one.pairs, verdict))
+    notes = [("note", note) for note in result.notes]
+    return f"{table(rows)}\n\n{table([*notes, ('picture', result.picture)])}"
 
 
 def describe_tune(result: TuneResult) -> str:

@@ -17,7 +17,7 @@ from nestrl.engine.example import Example
 from nestrl.engine.lora import Adapter, layer_of
 from nestrl.engine.memory import explaining_memory, release_gpu
 from nestrl.engine.model import Model
-from nestrl.engine.objective import advantages, token_losses
+from nestrl.engine.objective import TokenLoss, advantages, token_losses
 from nestrl.engine.optimizers import learning_rate, make_optimizer
 from nestrl.store.formats import FORMAT, Damaged, checked
 from nestrl.types.errors import JobError
@@ -53,7 +53,14 @@ def with_advantages(groups: Sequence[Group], algo: Algo) -> list[Batch]:
 
 
 class Learner:
-    def __init__(self, model: Model, adapter: Adapter, config: Learning, steps: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        adapter: Adapter,
+        config: Learning,
+        steps: int,
+        token_loss: TokenLoss | None = None,
+    ) -> None:
         self.adapter = adapter
         self.step = 0
         self.is_abandoned = False
@@ -61,6 +68,7 @@ class Learner:
         self._model = model
         self._config = config
         self._steps = steps
+        self._token_loss = token_loss or partial(token_losses, loss=config.loss)
         self._parameters = [parameter.requires_grad_() for parameter in adapter.parameters()]
         self._optimizer = make_optimizer(self._parameters, config.optim)
 
@@ -72,7 +80,7 @@ class Learner:
             old_logprobs = logprobs.new_tensor([p for e, _ in batch for p in e.trace.logprobs])
             advantage = logprobs.new_tensor([w for e, w in batch for _ in e.trace.sampled])
             gaps[-1].append((logprobs.detach() - old_logprobs).abs())
-            return token_losses(logprobs, old_logprobs, advantage, self._config.loss)
+            return self._token_loss(logprobs, old_logprobs, advantage)
 
         updates = min(self._config.updates, len(useful))
         for share in range(updates):

@@ -1,12 +1,15 @@
 """Advantages and per-token losses, as prime-rl defines them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from nestrl.types.training import Algo, Loss
+
+TokenLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Each token's loss, from its log-probability now and when it was sampled, and its advantage."""
 
 
 def advantages(rewards: Sequence[float | None], algo: Algo) -> list[float | None] | None:

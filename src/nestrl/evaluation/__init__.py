@@ -1,1 +1,1 @@
-"""Measuring an agent: `evaluate`, `replay` and `noise`."""
+"""Measuring an agent: `evaluate`, `compare`, `replay` and `noise`."""

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Mapping, Sequence
+from importlib.metadata import version
 from typing import Any, Literal
 
 from nestrl.agent_env.context import Agent, RunContext, endpoint_of
@@ -13,8 +14,15 @@ from nestrl.outer.curriculum import job_seed
 from nestrl.scoring.intervals import SCORE_RANGE, chance_gap, interval, mean
 from nestrl.store.files import write_json
 from nestrl.store.home import write_manifest
+from nestrl.store.models import fingerprint, needs_download
+from nestrl.store.user_module import find_function
+from nestrl.tasks.families import family_of
+from nestrl.tasks.splits import split_problems
 from nestrl.types.errors import Fault, RunOverBudget, UserError
-from nestrl.types.results import EpisodeResult, Evaluation, Noise
+from nestrl.types.job import code_digest
+from nestrl.types.results import EpisodeResult, Evaluation, Noise, TaskScores
+from nestrl.types.settings import RewardSettings, Settings
+from nestrl.types.strict import digest
 from nestrl.types.task import Task
 
 EvaluatedSplit = Literal["hidden", "sealed"]
@@ -50,7 +58,12 @@ async def play_episodes(
 
 
 async def evaluate_agent(
-    ctx: RunContext, agent: Agent, tasks: Sequence[Task], count: int, split: EvaluatedSplit
+    ctx: RunContext,
+    agent: Agent,
+    tasks: Sequence[Task],
+    count: int,
+    split: EvaluatedSplit,
+    suite: str | None = None,
 ) -> Evaluation:
     """Play `count` episodes, or one a task if that is more, and sum them up."""
     settings = ctx.settings.model_dump(mode="json")
@@ -64,6 +77,7 @@ async def evaluate_agent(
     posts = [score.post_or_untrained for score in scores]
     scored = {turn for turn, post in zip(turns, posts, strict=True) if post is not None}
     weights = ctx.settings.reward
+    own_reward = find_function("--reward", weights.function) if weights.function else None
     evaluation = Evaluation(
         **summarise(results, weights, turns).model_dump(exclude={"post", "best_pre"}),
         run_dir=ctx.run,
@@ -74,9 +88,62 @@ async def evaluate_agent(
         best_pre=mean((score.best_pre for score in scores), turns),
         post=mean(posts, turns),
         post_ci=interval(posts, SCORE_RANGE, turns),
+        agent=agent.name,
+        scaffold=ctx.settings.episode.scaffold or agent.scaffold,
+        suite=suite,
+        fingerprint=fingerprint_of(tasks, split, ctx.settings, ctx.home.salt),
+        reward_formula=digest([weights.model_dump(), own_reward and own_reward.version]),
+        version=f"{version('nestrl')}+{code_digest()[:8]}",
+        precision=ctx.settings.precision,
+        seed=ctx.settings.seed,
+        by_task=tuple(
+            _task_scores(t, results[at :: len(tasks)], weights) for at, t in enumerate(tasks)
+        ),
     )
     write_json(ctx.run / "result.json", {"format": 1, **evaluation.model_dump(mode="json")})
     return evaluation
+
+
+def fingerprint_of(
+    tasks: Sequence[Task], split: EvaluatedSplit, settings: Settings, salt: str
+) -> str:
+    """A hash of what an agent is measured on. It holds nothing of the agent, or of the machine."""
+
+    def about(task: Task) -> str:
+        students, family = task.students_under(settings.students), family_of(task)
+        problems = (split_problems(task, one, salt) for one in ("dev", "hidden", split))
+        return digest(
+            [
+                task.model_dump(
+                    mode="json", include={"name", "level", "description", "constraints"}
+                ),
+                family.version,
+                [_student(getattr(students, size)) for size in task.constraints.students],
+                [[problem.model_dump(mode="json") for problem in some] for some in problems],
+            ]
+        )
+
+    return digest([list(map(about, tasks)), split, settings.episode.max_attempts])
+
+
+def _student(name: str) -> str:
+    return name if needs_download(name) else fingerprint(name)
+
+
+def _task_scores(
+    task: Task, results: Sequence[EpisodeResult], weights: RewardSettings
+) -> TaskScores:
+    scores, summary = [result.sealed or result for result in results], summarise(results, weights)
+    posts = tuple(score.post_or_untrained for score in scores)
+    return TaskScores(
+        task=task.name,
+        family=family_of(task).name,
+        **summary.model_dump(include={"episodes", "valid", "reward"}),
+        best_pre=mean(score.best_pre for score in scores),
+        post=mean(posts),
+        rewards=tuple(result.reward for result in results),
+        posts=posts,
+    )
 
 
 async def measure_noise(ctx: RunContext, task: Task, files: Mapping[str, str], seeds: int) -> Noise:

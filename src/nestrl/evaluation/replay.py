@@ -10,14 +10,16 @@ from nestrl.agent_env.workspace import read_folder
 from nestrl.agents.scripted import FixedTurns, PolicyAgent
 from nestrl.types.records import Message, Turn
 from nestrl.types.results import Replay
+from nestrl.types.settings import Scaffold
 
 _COMPARED = ("outcome", "attempts", "pre", "best_pre", "post", "allowance_used", "reward")
 
 
 async def replay_episode(ctx: RunContext, saved: SavedEpisode) -> Replay:
     manifest, policy = saved.manifest, FixedTurns(_acted(saved.conversation()))
+    scaffold: Scaffold = "blank" if manifest.scaffold == "blank" else "starter"
     name = f"{manifest.agent}, replayed"
-    agent = PolicyAgent(name, lambda task, tools: policy, manifest.scaffold or "starter")
+    agent = PolicyAgent(name, lambda task, tools: policy, scaffold)
     files = None if manifest.scaffold else read_folder(saved.folder / "workspace")
     ctx.jobs.repeat = ctx.run.name
     seed = manifest.seeds["job"]

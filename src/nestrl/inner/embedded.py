@@ -17,6 +17,7 @@ from nestrl.types.settings import Settings
 
 class Embedded(Trainer):
     title = "the embedded trainer"
+    takes_own_loss = True
     _student: str | None = None
 
     def train(self, job: Job, out: Path, on_step: OnStep, settings: Settings) -> Trained:

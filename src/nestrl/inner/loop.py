@@ -30,7 +30,7 @@ from nestrl.types.training import JobConfig
 
 def train_grpo(run: Training, config: JobConfig) -> Iterator[CurvePoint]:
     """Train `run.adapter` in place, and yield each step's point of the learning curve."""
-    learner = Learner(run.model, run.adapter, config, config.steps)
+    learner = Learner(run.model, run.adapter, config, config.steps, run.token_loss)
     opening = run.prompt_format.opening("")
     prefix_cache = run.model.student_cache(run.adapter, config.temperature, len(opening))
     size, tally = config.group_size, Counter[str]()

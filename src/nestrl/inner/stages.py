@@ -7,12 +7,14 @@ from typing import TypeVar
 
 from nestrl.engine.lora import Adapter
 from nestrl.engine.model import load_model
+from nestrl.engine.own_loss import own_loss
 from nestrl.inner.loop import train_grpo
 from nestrl.inner.sft import train_sft
 from nestrl.inner.training import Training
 from nestrl.rollouts.prompt_format import PromptFormat
 from nestrl.store.exports import PROMPT_FORMAT
 from nestrl.store.files import new_folder, write_json
+from nestrl.store.user_module import UserFunction
 from nestrl.tasks.families import family_of
 from nestrl.types.job import Job, OnStep, Trained
 from nestrl.types.records import Environment
@@ -47,7 +49,7 @@ def _start(job: Job, env: Environment) -> Training:
         adapter = Adapter.load(job.parent, model.shapes, model.device)
     else:
         adapter = Adapter.new(model.shapes, job.stages[0].config.lora, job.seed, model.device)
-    rng = random.Random(job.seed)
+    rng, own = random.Random(job.seed), job.loss
     return Training(
         model=model,
         adapter=adapter,
@@ -58,6 +60,9 @@ def _start(job: Job, env: Environment) -> Training:
         order=epochs(range(len(job.problems)), rng),
         rng=rng,
         allowance=job.task.constraints.allowance,
+        token_loss=own_loss(UserFunction(own.file, own.name, own.text), own.seconds)
+        if own
+        else None,
     )
 
 

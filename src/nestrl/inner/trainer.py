@@ -34,6 +34,7 @@ class Trainer(Protocol):
     gpus: int = 0
     """The whole GPUs that a job takes. With none, a job runs on its `device`, and may share it."""
     continues_adapters: bool = True
+    takes_own_loss: bool = False
 
     def train(self, job: Job, out: Path, on_step: OnStep, settings: Settings) -> Trained:
         """Leave the adapter's folder at `out`. An error from `on_step` stops the training."""

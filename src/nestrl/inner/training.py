@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from nestrl.engine.lora import Adapter
 from nestrl.engine.model import Model
+from nestrl.engine.objective import TokenLoss
 from nestrl.rollouts.prompt_format import PromptFormat
 from nestrl.tasks.family import Family
 from nestrl.types.job import CurvePoint
@@ -24,6 +25,8 @@ class Training:
     """Endless shuffled epochs of indices into `problems`."""
     rng: random.Random
     allowance: float
+    token_loss: TokenLoss | None = None
+    """The user's own, in place of the config's."""
     work: float = 0.0
     """The part of the allowance that is spent, in tokens times parameters."""
     curve: list[CurvePoint] = field(default_factory=list)

@@ -15,11 +15,12 @@ from nestrl.sandbox.policy import package_paths, require_confinable
 from nestrl.scoring.baselines import baseline_key, freeze, frozen_score
 from nestrl.store.home import Home
 from nestrl.store.models import model_folder, portable_name
+from nestrl.store.user_module import find_function
 from nestrl.tasks.families import family_of
 from nestrl.tasks.family import Family
 from nestrl.tasks.splits import without_overlap
 from nestrl.types.errors import Fault, UserError
-from nestrl.types.job import Job, JobResult, route
+from nestrl.types.job import Job, JobResult, OwnLoss, route
 from nestrl.types.settings import Settings
 from nestrl.types.task import Split, Task
 from nestrl.types.training import StudentSize
@@ -44,9 +45,31 @@ class JobClient:
 
     def __post_init__(self) -> None:
         self.trainer = find_trainer(self.settings.trainer)
+        self._loss = self._own_loss()
         self._queue = Queue(self.home.queue)
         self._abandoned: list[str] = []
         self._awaited: Counter[str] = Counter()
+
+    def _own_loss(self) -> OwnLoss | None:
+        """The user's loss for students, tried here so that a mistake in it costs no job."""
+        if self.settings.inner.loss is None:
+            return None
+        from nestrl.engine.own_loss import own_loss
+
+        found, seconds = (
+            find_function("inner.loss", self.settings.inner.loss),
+            self.settings.method_seconds,
+        )
+        if self.is_remote or not self.trainer.takes_own_loss:
+            raise UserError("inner.loss: your own loss needs trainer=embedded and compute=local")
+        if not found.is_importable:
+            raise UserError(
+                "inner.loss: workers must load it, so define it at the top of a file of its own"
+            )
+        own_loss(found, seconds)
+        return OwnLoss(
+            file=found.file.resolve(), name=found.name, text=found.source, seconds=seconds
+        )
 
     def awaits(self, job_id: str) -> bool:
         return self._awaited[job_id] > 0
@@ -125,6 +148,7 @@ class JobClient:
             "problems": tuple(without_overlap(passed.problems, task, self.home.salt)),
             "sandbox": self.settings.sandbox,
             "repeat": self.repeat,
+            **({"loss": self._loss, "route": route(self.owner)} if self._loss else {}),
         }
         return self.scoring(task, passed.config.student, None, splits).model_copy(update=training)
 

@@ -76,6 +76,7 @@ class Worker:
                 status="done",
                 trained=trained,
                 scores={split: evaluator.mean_score(made[split]) for split in made},
+                by_problem={split: tuple(one.score for one in made[split]) for split in made},
                 predictions=made if are_kept else {},
             )
         except JobError as error:

@@ -1,6 +1,6 @@
 """The agent that `--agent` or `--model` names, which may be a training run's checkpoint."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nestrl.agent_env.context import Agent, RunContext
 from nestrl.agents.catalog import AGENTS
+from nestrl.agents.function import function_agent
 from nestrl.agents.role import as_trained
 from nestrl.outer.checkpoints import (
     SHIPPED_AGENTS,
@@ -22,12 +23,16 @@ from nestrl.outer.tinker import SCHEME, open_tinker_agent
 from nestrl.store.exports import RECORD, Weights, find_weights, has_tinkers_layout
 from nestrl.store.models import needs_download
 from nestrl.store.profiles import load_settings
+from nestrl.store.user_module import reference_to
 from nestrl.types.errors import UserError
+
+AgentChoice = str | Callable[..., object]
+"""What `--agent` takes, or a function from `messages` and `tools` to the next message."""
 
 
 @asynccontextmanager
 async def open_agent(
-    ctx: RunContext, agent: str | None, model: str | None, base_url: str | None
+    ctx: RunContext, agent: AgentChoice | None, model: str | None, base_url: str | None
 ) -> AsyncIterator[Agent]:
     """Open an agent. Each kind imports its own heavy library, so that the others start quickly."""
     if model is not None and agent is None:
@@ -42,6 +47,8 @@ async def open_agent(
         raise UserError("give either --agent (writer, recipe, a run and so on) or --model")
     elif base_url is not None:
         raise UserError("--base-url goes with --model, not with --agent")
+    elif not isinstance(agent, str):
+        yield function_agent(reference_to(agent), ctx.settings)
     elif key := next((key for key in AGENTS if fnmatchcase(agent, key)), None):
         yield AGENTS[key](agent, ctx.settings)
     elif path := tinker_path(ctx.home.root, agent):

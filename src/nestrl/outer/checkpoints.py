@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nestrl.outer.methods import method_versions
 from nestrl.store.exports import ADAPTER_CONFIG
 from nestrl.store.files import append_line
 from nestrl.store.formats import Damaged, as_record, read_stored, read_stored_lines
@@ -21,6 +22,7 @@ _MAY_CHANGE = (
     "outer.steps",
     "outer.checkpoint_every",
     "workers",
+    "method_seconds",
     "budget_usd",
     "device",
     "precision",
@@ -66,6 +68,10 @@ def require_same_run(run: Path, settings: Settings, tasks: list[Task], origin: s
         path = run / "manifest.json"
         earlier = [as_record(task, path, Task, _RESTORE) for task in manifest.get("tasks", ())]
         changes = _task_changes(earlier, tasks)
+    # Before its first step a run has learnt nothing from them, so they may still be mended.
+    for key, version in method_versions(settings).items() if read_steps(run) else ():
+        if manifest.get("methods", {}).get(key, version) != version:
+            changes.append(f"the file of {key} has changed")
     if origin not in (None, manifest.get("started_from")):
         changes.append(f"it did not start from {origin}")
     if changes:

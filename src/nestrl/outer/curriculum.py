@@ -35,6 +35,11 @@ def training_tasks(settings: Settings) -> list[Task]:
     allowed = open_tasks(settings)
     tasks = find_tasks(settings.outer.tasks, settings.tasks)
     for task in tasks:
+        if task.salt:
+            raise UserError(
+                f"--task {task.name}: its splits are public, as a suite's are, so it is for "
+                "measuring agents only; train on other tasks"
+            )
         if is_held_out(family := family_of(task).name, settings):
             raise UserError(
                 f"--task {task.name}: the family {family} is held out; "

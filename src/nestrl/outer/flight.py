@@ -17,6 +17,7 @@ from nestrl.agent_env.saved import Manifest
 from nestrl.agents.dialogue import TokenPolicy, cached_usage
 from nestrl.engine.example import Example
 from nestrl.outer.journal import Journal
+from nestrl.outer.methods import Advantage
 from nestrl.store.files import write_text
 from nestrl.store.formats import Damaged, read_record
 from nestrl.store.ledger import Meter
@@ -45,6 +46,14 @@ class Group:
         """Each conversation in which the agent spoke, with its reward."""
         pairs = zip(self.examples, self.results.result(), strict=True)
         return [(example, result.reward) for example, result in pairs if example]
+
+    def weighted(self, advantage: Advantage) -> list[tuple[Example, float]]:
+        """Each conversation with the user's own advantage. It is empty if all of those are 0."""
+        pairs = zip(self.examples, self.results.result(), strict=True)
+        scored = [(example, result) for example, result in pairs if result.reward is not None]
+        weights = advantage([result for _, result in scored]) if scored else []
+        kept = [(e, w) for (e, _), w in zip(scored, weights, strict=True) if e and w is not None]
+        return kept if any(weight for _, weight in kept) else []
 
 
 class _SavedGroup(Strict):

@@ -1,5 +1,6 @@
 """The record that every trainer of the agent keeps: groups started, steps and checkpoints."""
 
+import random
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
@@ -15,7 +16,9 @@ from nestrl.engine.learner import StepReport
 from nestrl.jobs.queue import Queue
 from nestrl.outer.checkpoints import log_step, read_steps
 from nestrl.outer.curriculum import job_seed, task_at
+from nestrl.outer.methods import method_versions, own_sampler
 from nestrl.store.files import flush, new_folder, write_text
+from nestrl.store.formats import read_record
 from nestrl.store.home import write_manifest
 from nestrl.store.runs import checkpoints, newest_weights
 from nestrl.store.scratch import discard
@@ -35,6 +38,7 @@ class Journal:
             seeds={"run": ctx.settings.seed},
             tasks=[task.model_dump(mode="json") for task in tasks],
             settings=ctx.settings.model_dump(mode="json"),
+            methods=method_versions(ctx.settings),
         )
         self.step = max(checkpoints(ctx.run), default=0)
         self._ctx = ctx
@@ -46,6 +50,8 @@ class Journal:
         # A group that a stop cut short keeps its folder, and one that was used keeps its name.
         names = self.trained_groups | {path.name for path in ctx.run.glob("episodes/*")}
         self.next_group = 1 + max((int(name) for name in names if name.isdecimal()), default=-1)
+        self._sampler, self._sampled = own_sampler(ctx.settings), dict[str, Task]()
+        self._past = self._trained_episodes() if self._sampler else []
         self._start_step()
 
     @property
@@ -64,7 +70,7 @@ class Journal:
 
     def episode(self, group: str, member: int, agent: Agent, began_on: str = "") -> Episode:
         """One of a group's episodes. It keeps the task that it `began_on` in another release."""
-        due = self.task_of(group)
+        due = self.task_of(group, began_on)
         task = next((task for task in (due, *self._tasks) if task.name == began_on), due)
         seed = job_seed(self._ctx.settings.seed, int(group))
         return Episode(self._ctx, agent, task, self.folder_of(group, member), seed)
@@ -72,8 +78,21 @@ class Journal:
     def folder_of(self, group: str, member: int) -> Path:
         return self._ctx.run / "episodes" / group / str(member)
 
-    def task_of(self, group: str) -> Task:
-        return task_at(int(group), self._tasks, self._ctx.settings.seed)
+    def task_of(self, group: str, began_on: str = "") -> Task:
+        seed = self._ctx.settings.seed
+        if self._sampler is None:
+            return task_at(int(group), self._tasks, seed)
+        if group not in self._sampled:
+            # A resumed group keeps its task, though the sampler has learnt more since.
+            kept = next((task for task in self._tasks if task.name == began_on), None)
+            rng = random.Random(f"{seed} task {group}")
+            self._sampled[group] = kept or self._sampler(self._tasks, self._past, rng)
+        return self._sampled[group]
+
+    def _trained_episodes(self) -> list[EpisodeResult]:
+        groups = (self._ctx.run / "episodes" / name for s in self._steps for name in s.groups)
+        paths = (path for group in groups for path in sorted(group.glob("*/result.json")))
+        return [read_record(path, EpisodeResult, "delete it") for path in paths]
 
     def require_usable(self, groups: Iterable[Sequence[EpisodeResult]]) -> None:
         """Refuse a step in which the budget cut an episode short, or which is all faults."""
@@ -105,6 +124,7 @@ class Journal:
             spent_usd=ctx.ledger.spent_usd,
         )
         self._steps.append(step)
+        self._past += chain(*groups.values()) if self._sampler else ()
         log_step(ctx.run, step)
         ctx.progress.say(step_line(step))
         self._start_step()

@@ -17,6 +17,7 @@ from nestrl.engine.lora import Adapter
 from nestrl.engine.model import load_model
 from nestrl.outer.checkpoints import find_adapter, newest_checkpoint
 from nestrl.outer.journal import Journal
+from nestrl.outer.methods import own_advantage, own_token_loss
 from nestrl.outer.sampler import GroupSampler
 from nestrl.outer.warm_start import warm_started
 from nestrl.types.errors import JobError, RunOverBudget, UserError
@@ -27,6 +28,7 @@ from nestrl.types.task import Task
 async def train_agent(ctx: RunContext, tasks: list[Task], origin: str | None) -> TrainResult:
     """Train the agent from the run's newest checkpoint, or else from `origin` or the warm start."""
     agent, config, resume = ctx.settings.agent, ctx.settings.outer, newest_checkpoint(ctx.run)
+    advantage, token_loss = own_advantage(ctx.settings), own_token_loss(ctx.settings)
     ctx.jobs.warm_up()
     model = load_model(agent.model, ctx.settings.device, ctx.settings.precision)
     if start := resume or (origin and find_adapter(ctx.home, origin)):
@@ -34,7 +36,8 @@ async def train_agent(ctx: RunContext, tasks: list[Task], origin: str | None) ->
         adapter = Adapter.load(start, model.shapes, model.device)
     else:
         adapter = await warm_started(ctx)
-    learner, journal = Learner(model, adapter, config, config.steps), Journal(ctx, tasks, origin)
+    learner = Learner(model, adapter, config, config.steps, token_loss)
+    journal = Journal(ctx, tasks, origin)
 
     def write_checkpoint(folder: Path) -> None:
         adapter.save(folder, agent.model)
@@ -55,7 +58,10 @@ async def train_agent(ctx: RunContext, tasks: list[Task], origin: str | None) ->
             groups = await sampler.ended_groups()
 
             # 3. Turn each group's rewards into advantages over its mean.
-            advantaged = with_advantages([group.rewarded() for group in groups], config.algo)
+            if advantage:
+                advantaged = [batch for group in groups if (batch := group.weighted(advantage))]
+            else:
+                advantaged = with_advantages([group.rewarded() for group in groups], config.algo)
 
             # 4. Update the adapter towards the episodes whose advantage is positive.
             async with sampler.gpu_turn:

@@ -7,13 +7,14 @@ from nestrl.agent_env.reward import load_function
 from nestrl.compute.provider import find_provider, is_paid, require_job_budget
 from nestrl.outer.checkpoints import newest_checkpoint, require_same_run
 from nestrl.outer.curriculum import training_tasks
+from nestrl.outer.methods import method_versions
 from nestrl.outer.trainer import find_agent_trainer
 from nestrl.rollouts.students import check_task
 from nestrl.store.files import read_lines
 from nestrl.store.home import Home
 from nestrl.store.ledger import spends
 from nestrl.types.errors import Fault, UserError
-from nestrl.types.settings import Settings
+from nestrl.types.settings import Settings, own_methods
 from nestrl.types.strict import Strict
 from nestrl.types.task import Task
 
@@ -26,6 +27,10 @@ def checked_plan(
         raise UserError("agent.temperature: training needs varied episodes; set it above 0")
     if settings.reward.function:
         load_function(settings.reward.function)
+    own = sorted(own_methods(settings).keys() & {"outer.algo.type", "outer.loss.type"})
+    if own and settings.outer.trainer != "embedded":
+        raise UserError(f"{own[0]}: your own function needs outer.trainer=embedded")
+    method_versions(settings)
     trainer = find_agent_trainer(settings)
     trainer.check(settings)
     find_provider(settings.compute).check(home, settings)

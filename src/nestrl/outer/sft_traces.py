@@ -4,8 +4,10 @@ import asyncio
 import random
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import get_args
 
 from nestrl.agent_env.context import RunContext
 from nestrl.agent_env.episode import Episode
@@ -19,12 +21,13 @@ from nestrl.inner.stages import epochs
 from nestrl.outer.curriculum import demonstrated_task, is_held_out
 from nestrl.outer.drills import baseline_drill, example_drill
 from nestrl.store.home import Home
+from nestrl.store.profiles import load_settings
 from nestrl.store.runs import find_run
 from nestrl.store.scratch import folder_beside
 from nestrl.tasks.families import family_name
 from nestrl.types.errors import UserError
 from nestrl.types.records import Message, ToolCall, Trace, Turn
-from nestrl.types.settings import AgentSettings, Settings
+from nestrl.types.settings import AgentSettings, Scaffold, Settings
 from nestrl.types.task import Task
 
 _STEPS_AT_ONCE = 4
@@ -76,6 +79,9 @@ async def sft_batches(ctx: RunContext, *, forks: bool = False) -> list[list[Trac
 async def _demonstrations(ctx: RunContext, step: int, forks: bool) -> list[Trace]:
     """Play one step's episodes up to the submission, which is never trained or scored."""
     agent, plan = ctx.settings.agent, ctx.settings.warm_start
+    if ctx.settings.episode.scaffold not in (None, *get_args(Scaffold)):
+        # The script knows only the built-in scaffolds, and a warm start is shared between runs.
+        ctx = replace(ctx, settings=load_settings(ctx.settings, {"episode.scaffold": None}))
     traces: list[Trace] = []
     author = demonstrator(f"{plan.seed} {step}", agent, shows_rewrites(ctx.settings))
     with folder_beside(ctx.home.root / "demonstrations") as scratch:

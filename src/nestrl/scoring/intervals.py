@@ -13,6 +13,7 @@ Strata = Sequence[int] | None
 """What each value belongs to, such as its task. Each stratum then weighs the same."""
 
 SCORE_RANGE = (0.0, 1.0)
+_RESAMPLES = 10_000
 UNBOUNDED = (-math.inf, math.inf)
 
 
@@ -40,6 +41,16 @@ def interval(
     freedom = sum(weights) ** 2 / sum(weight**2 for weight in weights) - 1
     half = float(t.ppf(0.975, freedom)) * math.sqrt(variance / freedom)
     return max(within[0], centre - half), min(within[1], centre + half)
+
+
+def bootstrap_interval(values: Sequence[float]) -> Interval:
+    """The percentile bootstrap's interval for the mean. The same values give the same one."""
+    import numpy as np
+
+    rng, sample = np.random.default_rng(0), np.array(values)
+    means = [rng.choice(sample, len(sample)).mean() for _ in range(_RESAMPLES)]
+    low, high = np.quantile(means, [0.025, 0.975])
+    return float(low), float(high)
 
 
 def chance_gap(values: Values, within: Interval = UNBOUNDED) -> float | None:

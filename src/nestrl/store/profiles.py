@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nestrl.store.documents import merged, parse_toml, read_document
+from nestrl.store.user_module import reference_to
 from nestrl.types.errors import UserError
 from nestrl.types.settings import Settings
 from nestrl.types.strict import MAX_DEPTH, TOO_DEEP, storable, validated
@@ -17,7 +18,10 @@ _MAX_EXTENDS = 8
 def load_settings(
     profile: str | Path | Settings = "nano", overrides: Mapping[str, Any] | None = None
 ) -> Settings:
-    """A built-in profile, a file that extends one, or earlier settings, with dotted overrides."""
+    """A built-in profile, a file that extends one, or earlier settings, with dotted overrides.
+
+    A setting that takes `FILE.py:FUNC` also takes a callable.
+    """
     start = profile if isinstance(profile, Settings) else with_profile(Settings(), profile)
     values = start.model_dump()
     for key, value in (overrides or {}).items():
@@ -25,6 +29,7 @@ def load_settings(
             raise UserError("setting: profile: choose it with --profile")
         if key.count(".") >= MAX_DEPTH:
             raise UserError(f"setting: {key:.40}...: {TOO_DEEP}")
+        value = reference_to(value) if callable(value) else value
         for part in reversed(key.split(".")):
             value = {part: value}
         values = merged(values, value)

@@ -6,17 +6,18 @@ that it wrote, so a run stays its own when it is renamed or copied, and no folde
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args
 
 from nestrl.store.files import append_line, checksum, read_lines, write_text
 from nestrl.store.models import needs_download
 from nestrl.store.profiles import flattened
 from nestrl.types.errors import UserError
-from nestrl.types.settings import Settings
+from nestrl.types.settings import Scaffold, Settings, own_methods
 from nestrl.types.task import Task
 
 REGISTER = ".own-runs.jsonl"
 _REACHING_OUT = """reward.function compute trainer outer.trainer outer.tasks prime_rl.venv
-    ray.address runpod.image runpod.python runpod.url""".split()
+    ray.address runpod.image runpod.python runpod.url episode.instructions""".split()
 _MODELS = ("agent.model", "students.small", "students.large")
 
 
@@ -61,7 +62,9 @@ def _inherited(stored: Settings | None, used: Settings | None) -> Iterator[str]:
     """The settings that reach out, where the value to be used is the stored run's choice."""
     if stored and used:
         theirs, now, default = (dict(flattened(s.model_dump())) for s in (stored, used, Settings()))
-        for key in *_REACHING_OUT, *(key for key in _MODELS if needs_download(now[key])):
+        is_folder = used.episode.scaffold not in get_args(Scaffold)
+        own = [*own_methods(used), *["episode.scaffold"] * is_folder]
+        for key in *_REACHING_OUT, *own, *(key for key in _MODELS if needs_download(now[key])):
             if theirs[key] == now[key] != default[key]:
                 yield f"{key} = {now[key]}"
 

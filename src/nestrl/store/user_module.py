@@ -1,6 +1,7 @@
 """A user's own Python file, run in this process. It is trusted; its errors name file and line."""
 
 import functools
+import inspect
 import math
 import sys
 import traceback
@@ -22,20 +23,57 @@ class UserFunction:
 
     file: Path
     name: str
+    text: str | None = None
+    """The file's text, if it was read elsewhere."""
+    given: Callable[..., object] | None = None
+    """The function itself, if it was given from Python."""
+
+    @property
+    def source(self) -> str:
+        is_read = self.text is None and (self.given is None or self.file.is_file())
+        return read_user_text(self.file) if is_read else self.text or ""
+
+    @property
+    def is_importable(self) -> bool:
+        """Whether another process can load it from its file. A script would run all over again."""
+        module = getattr(self.given, "__module__", "__main__")
+        is_named = getattr(self.given, "__qualname__", "") == self.name
+        return self.given is None or (module != "__main__" and is_named and self.file.is_file())
+
+    @property
+    def version(self) -> str:
+        return digest([self.name, self.source])
 
     def __str__(self) -> str:
         return f"{self.file.resolve()}:{self.name}"
 
     def load(self, parameters: str) -> Callable[..., object]:
         """Run the file and return the function. An error suggests it with these `parameters`."""
-        function = getattr(load_module(self.file, read_user_text(self.file)), self.name, None)
+        function = self.given or getattr(load_module(self.file, self.source), self.name, None)
         if callable(function):
             return function  # type: ignore[no-any-return]
         raise UserError(f"{self.file}: no function {self.name}; define {self.name}({parameters})")
 
 
+_given: dict[str, UserFunction] = {}
+
+
+def reference_to(function: Callable[..., object]) -> str:
+    """Text that stands for a callable in settings, for as long as this process lives."""
+    if known := next((name for name, found in _given.items() if found.given is function), None):
+        return known
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    name, file = getattr(function, "__qualname__", ""), code.co_filename if code else "<python>"
+    if not name.isidentifier() or f"{file}:{name}" in _given:
+        name = f"callable_{len(_given)}"
+    _given[reference := f"{file}:{name}"] = UserFunction(Path(file), name, given=function)
+    return reference
+
+
 def find_function(flag: str, reference: str, cure: str = "write FILE.py:FUNC") -> UserFunction:
     """Split the `FILE.py:FUNC` given to `flag`, and check that the file exists. Nothing is run."""
+    if reference in _given:
+        return _given[reference]
     file, _, name = reference.rpartition(":")
     if not (file and name.isidentifier()):
         raise UserError(f"{flag} {reference}: {cure}")

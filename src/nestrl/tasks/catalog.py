@@ -1,5 +1,6 @@
 """Built-in tasks, and task files."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,12 +10,14 @@ from nestrl.store.documents import merged, read_document
 from nestrl.tasks.families import FAMILIES, find_family, is_family, of_kind
 from nestrl.tasks.outside.family import TasksetChoices
 from nestrl.tasks.own_family import is_file_name
+from nestrl.tasks.suites import SUITES, suite_task, suite_tasks
 from nestrl.types.errors import UserError
 from nestrl.types.settings import TaskSettings
 from nestrl.types.strict import validated
 from nestrl.types.task import Constraints, Task, split_version
 
 MAX_RANGE = 10_000
+_SUFFIXES = (".toml", ".json")
 # Each variant tightens one of the profile's constraints, so that no config is best on all.
 _VARIANTS: dict[str, Callable[[Constraints], dict[str, Any]]] = {
     "": lambda base: {},
@@ -42,7 +45,7 @@ def find_task(name: str | Path, settings: TaskSettings) -> Task:
     """
     if is_family(str(name)) and name not in FAMILIES:
         return _complete({"name": find_family(str(name)).task_name, "family": str(name)}, settings)
-    if task := built_in_tasks(settings).get(str(name)):
+    if task := built_in_tasks(settings).get(str(name)) or suite_task(str(name)):
         return task
     path = Path(name).expanduser()
     if not path.is_file():
@@ -62,11 +65,22 @@ def find_task(name: str | Path, settings: TaskSettings) -> Task:
 
 
 def find_tasks(names: Iterable[str | Path], settings: TaskSettings) -> list[Task]:
-    """The tasks of these names, where `KIND:FIRST-LAST` stands for each number in that range."""
+    """The tasks of these names, where `KIND:FIRST-LAST` stands for each number in that range.
+
+    A folder stands for its task files, in the order of their names, and a suite for its tasks.
+    """
     return [find_task(one, settings) for name in names for one in _expanded(str(name))]
 
 
 def _expanded(name: str) -> list[str]:
+    is_named = is_family(name) or any(name == f + suffix for f in FAMILIES for suffix in _VARIANTS)
+    if not is_named and os.path.isdir(folder := Path(name).expanduser()):  # noqa: PTH112
+        files = sorted(str(p) for p in folder.glob("[!.]*") if p.suffix.lower() in _SUFFIXES)
+        if not 0 < len(files) <= MAX_RANGE:
+            raise UserError(f"{name}: put 1 to {MAX_RANGE:,} task files (.toml or .json) in it")
+        return files
+    if name in SUITES:
+        return [f"{name}/{task.name}" for task in suite_tasks(name)]
     if not (found := re.fullmatch(r"(\w+):([0-9]{1,9})-([0-9]{1,9})", name.strip())):
         return [name]
     numbers = range(int(found[2]), int(found[3]) + 1)

@@ -22,6 +22,7 @@ def split_problems(task: Task, split: Split, salt: str) -> tuple[Problem, ...]:
         stored = family.stored_problems(split)
         size = min(len(stored), getattr(task.splits, split))
         return tuple(stored[at * len(stored) // size] for at in range(size))
+    salt = task.salt or salt
     seed = f"{salt} {task.family} {task.level} {split}"
     return _draw(family, task.level, split, getattr(task.splits, split), salt, seed)
 

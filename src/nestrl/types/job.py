@@ -39,6 +39,15 @@ class Stage(Strict):
     swaps: float = Field(0.0, exclude_if=lambda share: not share)
 
 
+class OwnLoss(Strict):
+    """The user's loss. Its text is here, so that an edit makes another job."""
+
+    file: Path
+    name: str
+    text: str
+    seconds: float
+
+
 class Job(Strict):
     """All that a worker needs to train a student. With no stages it only scores."""
 
@@ -60,6 +69,7 @@ class Job(Strict):
     parent: Path | None = None
     """An adapter to continue from or to score, by its path in the home."""
     sandbox: SandboxSettings = SandboxSettings()
+    loss: OwnLoss | None = Field(None, exclude_if=lambda loss: loss is None)
     repeat: str = Field("", exclude_if=lambda repeat: not repeat)
     """Changes only the name, so that a replay is not answered from the first run's result."""
     route: str = Field("", exclude_if=lambda route: not route)
@@ -113,6 +123,8 @@ class JobResult(Strict):
     cause: str | None = None
     trained: Trained | None = None
     scores: dict[Split, float] = {}
+    by_problem: dict[Split, tuple[float, ...]] = Field({}, exclude_if=lambda scores: not scores)
+    """The scores of which `scores` are the means, in each split's order."""
     predictions: dict[Split, tuple[Prediction, ...]] = Field({}, exclude_if=lambda made: not made)
     """In the split's order. Only tasks with rows or experiments keep them."""
     seconds: float = 0.0

@@ -135,6 +135,21 @@ class TrainResult(Strict):
     """Why there are fewer steps than were asked for. The same name resumes."""
 
 
+class TaskScores(Strict):
+    """An evaluation's means on one task."""
+
+    task: str
+    family: str
+    episodes: int
+    valid: float | None
+    reward: float | None
+    best_pre: float | None
+    post: float | None
+    rewards: tuple[float | None, ...]
+    posts: tuple[float | None, ...]
+    """Each episode's, in the order of their job seeds."""
+
+
 class Evaluation(Summary):
     """Means in which every task weighs the same."""
 
@@ -147,6 +162,46 @@ class Evaluation(Summary):
     """Why there are fewer episodes than were asked for."""
     unscored_tasks: tuple[str, ...] = ()
     """The tasks that the means lack, since faults or the budget left them no episode."""
+    agent: str | None = None
+    scaffold: str | None = None
+    suite: str | None = None
+    fingerprint: str | None = None
+    """A hash of the problems, limits and students. Results compare only if they share it."""
+    reward_formula: str | None = None
+    """A hash of the reward's settings."""
+    version: str | None = None
+    """nestrl's release, with a hash of its source."""
+    precision: str | None = None
+    seed: int | None = None
+    by_task: tuple[TaskScores, ...] = ()
+
+
+class Lead(Strict):
+    """A mean of paired differences, in which every task weighs the same."""
+
+    mean: float
+    ci: Interval
+    is_clear: bool
+    """Whether the interval leaves out 0."""
+
+
+class Difference(Strict):
+    run: str
+    agent: str | None
+    tasks: int
+    pairs: int
+    score: float | None
+    """Its own mean `post`."""
+    post: Lead
+    reward: Lead | None
+
+
+class Comparison(Strict):
+    reference: str
+    post: float | None
+    differences: tuple[Difference, ...]
+    notes: tuple[str, ...]
+    picture: Path
 
 
 class Spend(Strict):

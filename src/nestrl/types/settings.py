@@ -9,9 +9,11 @@ from pydantic import Field, PositiveFloat, ValidationError, field_validator
 
 from nestrl.types.strict import Extended, Strict, explain
 from nestrl.types.task import CallLimits, Constraints, SplitSizes, Students
-from nestrl.types.training import Algo, JobConfig, Learning, Loss, Optim, Scheduler
+from nestrl.types.training import Algo, JobConfig, Learning, Loss, LossType, Optim, Scheduler
 
 Scaffold = Literal["blank", "starter"]
+OwnFunction = Annotated[str, Field(pattern=r".:\w+$")]
+"""`FILE.py:FUNC`. Only the user's settings have this type, and never a job's config."""
 Role = Literal["mender", "writer"]
 KindName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
 """The name of a module that `store/kinds.py` finds."""
@@ -61,8 +63,11 @@ class RewardSettings(Extended):
 
 
 class EpisodeSettings(Strict):
-    scaffold: Scaffold | None = None
-    """The files that an episode starts from. If it is unset, each agent brings its own."""
+    scaffold: str | None = Field(None, min_length=1)
+    """The first files: `blank`, `starter`, or a folder to lay over `blank`. If it is unset, each
+    agent brings its own."""
+    instructions: str | None = Field(None, min_length=1)
+    """A file to give as `INSTRUCTIONS.md`, where `{default}` stands for the usual text."""
     max_turns: int = Field(40, ge=1)
     max_nudges: int = Field(2, ge=0)
     max_attempts: int = Field(4, ge=1)
@@ -141,6 +146,8 @@ class WarmStartSettings(Strict):
 class OuterAlgo(Algo, Extended):
     """The agent's advantage. What only a user may choose goes here, and not in `Algo`."""
 
+    type: Literal["grpo", "max_rl"] | OwnFunction = "grpo"  # type: ignore[assignment]
+    """A built-in advantage, or a function from a group's results to one for each episode."""
     max_shortfall: float = Field(0.15, ge=0)
     """The furthest below its group's median that a reward counts, or 0 for no limit. A failed
     episode is long and loses far more than a good choice gains, so it would swamp the step."""
@@ -153,6 +160,15 @@ class OuterAlgo(Algo, Extended):
 
 class OuterLoss(Loss):
     """The agent's loss. What only a user may choose goes here, and not in `Loss`."""
+
+    type: LossType | OwnFunction = "default"  # type: ignore[assignment]
+
+
+class InnerSettings(Strict):
+    """What the user, and never the agent, chooses of the students' training."""
+
+    loss: OwnFunction | None = None
+    """A loss for every job, in place of the one that its config names."""
 
 
 class OuterSettings(Learning):
@@ -168,6 +184,8 @@ class OuterSettings(Learning):
     """The interval, in steps, of the checkpoints that are kept. The newest two are kept too."""
     tasks: tuple[str, ...] = ()
     """The tasks to train on; by default, those of the core families that are not held out."""
+    sampler: Literal["even"] | OwnFunction = "even"
+    """What chooses each group's task. `even` plays them all equally often."""
     hold_out: tuple[str, ...] = ()
     """Families to leave out, beside `triage`, which always is."""
     updates: int = Field(1, ge=1, le=16)
@@ -356,6 +374,9 @@ class Settings(Strict):
     agent: AgentSettings = AgentSettings()
     warm_start: WarmStartSettings = WarmStartSettings()
     outer: OuterSettings = OuterSettings()
+    inner: InnerSettings = InnerSettings()
+    method_seconds: float = Field(300.0, gt=0)
+    """The time for one call of your own agent, advantage, loss or sampler."""
     tinker: TinkerSettings = TinkerSettings()
     prime_rl: PrimeRlSettings = PrimeRlSettings()
     runpod: RunpodSettings = RunpodSettings()
@@ -372,3 +393,11 @@ class Settings(Strict):
         except ValidationError as error:
             raise ValueError(explain(error, JobConfig)) from None
         return recipe
+
+
+def own_methods(settings: Settings) -> dict[str, str]:
+    """The settings of either loop that name a function of the user's."""
+    outer = settings.outer
+    named = {"outer.algo.type": outer.algo.type, "outer.loss.type": outer.loss.type}
+    named |= {"outer.sampler": outer.sampler, "inner.loss": settings.inner.loss or ""}
+    return {key: name for key, name in named.items() if ":" in name}

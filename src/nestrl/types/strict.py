@@ -70,7 +70,8 @@ def validated(model: type[Record], fields: Any, prefix: str = "") -> Record:
 def explain(error: ValidationError, model: type[BaseModel]) -> str:
     """The first problem of `error` as `field: cause`, with a cure for unknown keys."""
     first = error.errors()[0]
-    field = ".".join(str(part) for part in first["loc"])
+    # Each option of a union adds its own name, such as `literal['a','b']`.
+    field = ".".join(str(part) for part in first["loc"] if not str(part).startswith("literal["))
     if first["type"] == "extra_forbidden":
         known = _keys_beside(model, first["loc"])
         close = difflib.get_close_matches(str(first["loc"][-1]).lower(), known, n=1)

@@ -134,6 +134,8 @@ class Task(Strict):
     rows: Rows | None = Field(None, exclude_if=lambda rows: rows is None)
     students: Students | None = Field(None, exclude_if=lambda students: students is None)
     """Its own students, in place of the profile's."""
+    salt: str | None = Field(None, min_length=1, exclude_if=lambda salt: salt is None)
+    """What its splits are drawn from, in place of the home's secret. They are then public."""
 
     def students_under(self, profiles: Students) -> Students:
         return self.students or profiles

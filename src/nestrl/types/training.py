@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from nestrl.types.strict import Strict
 
 StudentSize = Literal["small", "large"]
+LossType = Literal["default", "ipo", "clip", "importance_sampling"]
 
 
 class Optim(Strict):
@@ -45,7 +46,7 @@ class Scheduler(Strict):
 
 
 class Loss(Strict):
-    type: Literal["default", "ipo", "clip", "importance_sampling"] = "default"
+    type: LossType = "default"
     """What to do with tokens that moved since sampling: mask those that moved far in the
     advantage's direction (default) or in either (ipo), clip their ratio, or nothing."""
     dppo_mask_low: float = Field(0.2, ge=0, le=1)
