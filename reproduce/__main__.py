@@ -20,7 +20,6 @@ STAGES = {
         stages.train,
         stages.sealed,
         stages.finish,
-        stages.finished,
         stages.real,
         stages.ablate,
         figures,

@@ -17,7 +17,7 @@ from nestrl.store.profiles import flattened
 from nestrl.types.records import Progress
 from nestrl.types.results import Step
 from reproduce.curve import draw
-from reproduce.plan import ABLATION, FINISHED, Plan, run_name
+from reproduce.plan import ABLATION, EXPLORED, FINISHED, Plan, run_name
 
 CLEAR_DIFFERENCE = 0.15
 """The least gap between the students' hidden baselines that counts as a clear one."""
@@ -67,7 +67,7 @@ def _training(plan: Plan) -> Rows:
         return mean(result.pre == result.best_pre for result in free if result.student)
 
     yield ["run", "minutes", "reward", "valid", "post", "chose the higher baseline"]
-    for name in (*map(run_name, plan.seeds), ABLATION, FINISHED):
+    for name in (*map(run_name, plan.seeds), ABLATION, EXPLORED):
         steps = read_steps(run := plan.home.run(name))
         minutes = sum(step.seconds for step in steps) / 60
         shifts = [_shift(steps, field) for field in ("reward", "valid", "post")]
@@ -136,7 +136,8 @@ def _unseen(plan: Plan) -> Rows:
 def _leads(plan: Plan) -> Rows:
     posts = posts_on_unseen(plan)
     pairs = [("judged", "searched"), *((run_name(seed), "warm") for seed in plan.seeds)]
-    pairs += [(FINISHED, rival) for rival in ("warm", "recipe", "searched", "judged", "inferrer")]
+    first = run_name(plan.seeds[0])
+    pairs += [(first, rival) for rival in ("recipe", "searched", "judged", "inferrer")]
     yield ["agent", "over", "lead"]
     for ours, theirs in pairs:
         both = zip(posts[ours], posts[theirs], strict=True)
@@ -145,7 +146,7 @@ def _leads(plan: Plan) -> Rows:
 
 def _retry(plan: Plan) -> Rows:
     yield ["agent", "best untrained", "post", "valid"]
-    for name in (FINISHED, "recipe"):
+    for name in (run_name(plan.seeds[0]), "recipe"):
         whole = plan.evaluation(run := f"{name}-on-retry")
         yield [name, _number(whole.best_pre), _estimate(_posts(plan, run)), _number(whole.valid)]
 
@@ -159,7 +160,7 @@ def _real(plan: Plan) -> Rows:
 
 
 def _writers(plan: Plan) -> list[str]:
-    return ["warm", *map(run_name, plan.seeds), FINISHED]
+    return ["warm", *map(run_name, plan.seeds)]
 
 
 def _posts(plan: Plan, name: str) -> Posts:

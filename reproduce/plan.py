@@ -12,8 +12,8 @@ from nestrl.types.results import Evaluation
 from nestrl.types.settings import Settings
 
 ABLATION = "ablation"
-FINISHED = "finished"
-"""The first seed's writer after its stage on real students."""
+EXPLORED, FINISHED = "explored", "finished"
+"""The first seed's run on real students, and the adapter that replaying its groups gives."""
 
 
 @dataclass(frozen=True)

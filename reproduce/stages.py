@@ -19,7 +19,8 @@ from nestrl.store.scratch import discard
 from nestrl.tasks.catalog import find_tasks
 from nestrl.types.records import Progress
 from nestrl.types.settings import Settings
-from reproduce.plan import ABLATION, FINISHED, Plan, run_name
+from reproduce.plan import ABLATION, EXPLORED, FINISHED, Plan, run_name
+from reproduce.replay import replay
 from reproduce.search import best_config
 
 # No evaluation repeats the job seeds of training.
@@ -62,6 +63,7 @@ def sealed(plan: Plan, progress: Progress) -> None:
     names = list(map(run_name, plan.seeds))
     for name, agent in {"warm": f"{names[0]}@0", **{name: name for name in names}}.items():
         _evaluate(plan, progress, f"{name}-on-unseen", agent, [plan.unseen], plan.settings)
+    _evaluate(plan, progress, f"{names[0]}-on-retry", names[0], [plan.with_retry], plan.settings)
 
 
 def finish(plan: Plan, progress: Progress) -> None:
@@ -73,12 +75,9 @@ def finish(plan: Plan, progress: Progress) -> None:
         write_json(path, task.model_dump(mode="json") | {"students": dict(real.students)})
     tasks = [*settings.outer.tasks, *(str(path.resolve()) for path in files)]
     settings = nestrl.load_settings(settings, {"outer.tasks": tasks})
-    nestrl.train(FINISHED, start_from=start, settings=settings, home=home, progress=progress)
-
-
-def finished(plan: Plan, progress: Progress) -> None:
-    for name, tasks in (("unseen", plan.unseen), ("retry", plan.with_retry)):
-        _evaluate(plan, progress, f"{FINISHED}-on-{name}", FINISHED, [tasks], plan.settings)
+    if not (out := home / FINISHED).is_dir():
+        nestrl.train(EXPLORED, start_from=start, settings=settings, home=home, progress=progress)
+        replay(home / EXPLORED, out, settings, progress)
 
 
 def real(plan: Plan, progress: Progress) -> None:

@@ -18,7 +18,7 @@ from nestrl.agents.role import as_trained
 from nestrl.agents.scripted import writes
 from nestrl.agents.writing import alternatives, demonstration
 from nestrl.console.progress import Silent
-from nestrl.outer.checkpoints import SHIPPED_AGENTS
+from nestrl.outer.checkpoints import SHIPPED_AGENTS, for_students
 from nestrl.outer.drills import baseline_drill, example_drill
 from nestrl.outer.sft_traces import sft_batches
 from nestrl.outer.warm_start import warm_start_recipe
@@ -145,6 +145,15 @@ def test_each_shipped_agent_brings_its_role_to_any_profile():
     writer = as_trained(nestrl.load_settings("cpu"), SHIPPED_AGENTS["writer"]).agent
     assert (writer.scaffold, writer.max_context_tokens) == ("blank", 2600)
     assert as_trained(WRITER, SHIPPED_AGENTS["trained"]).agent.scaffold == "starter"
+
+
+def test_the_writer_meets_real_students_as_its_last_stage_left_it():
+    writer, trained = SHIPPED_AGENTS["writer"], SHIPPED_AGENTS["trained"]
+    real = nestrl.load_settings("cpu")
+    assert for_students(writer, WRITER) == for_students(writer, nestrl.load_settings()) == writer
+    assert for_students(trained, real) == trained
+    assert (finished := for_students(writer, real)) != writer
+    assert as_trained(real, finished).agent.scaffold == "blank"
 
 
 def test_the_inferrer_trains_a_student_on_a_written_family(served_home, quick):

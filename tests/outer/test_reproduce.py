@@ -38,10 +38,12 @@ def plan(served_home, tmp_path_factory):
         "outer": {"steps": 1, "groups": 1, "group_size": 4, "tasks": ["generated:1000"]},
     }
     settings, real = nestrl.load_settings("writer", TINY | changes), folder / "real.toml"
-    lines = ["episode.max_turns = 1", "outer = {steps = 1, groups = 1, group_size = 2}"]
+    outer = 'outer = {steps = 1, groups = 2, group_size = 2, tasks = ["generated:1300"]}'
+    lines = ['extends = "writer"', 'agent.role = "mender"', "episode.max_turns = 1", outer]
     real.write_text("\n".join([*lines, *(f"{key} = {value}" for key, value in TINY.items())]))
-    tasks = "generated:0-2", "generated:900", str(real), str(real), ("room_booking",)
-    plan = Plan(Home(served_home), settings, range(1), *tasks)
+    held_out = "generated:0-2", "generated:900"
+    last_stage = str(real), str(real), "generated:2000", ("generated:3",)
+    plan = Plan(Home(served_home), settings, range(1), *held_out, *last_stage)
     for stage in STAGES.values():
         stage(plan, Silent())
     return plan
@@ -59,17 +61,22 @@ def test_it_ends_with_tables_a_curve_and_a_report(plan):
 
 
 def test_no_stage_trains_on_a_held_out_family_or_sees_a_sealed_split(plan):
-    runs = [plan.home.run(name) for name in ("seed0", "ablation", "finished")]
+    runs = [plan.home.run(name) for name in ("seed0", "ablation", "explored")]
     episodes = [episode for run in runs for episode in episodes_of(run)]
-    assert len(episodes) == 4 + 4 + 2
+    assert len(episodes) == 4 + 4 + 4
     assert not any(family_of(e.manifest.task).held_out or e.result.sealed for e in episodes)
-    assert read_manifest(plan.home.run("finished"))["started_from"] == "seed0"
-    real = nestrl.load_settings(Plan.last_stage)
-    assert "SmolLM2" in real.students.small and training_tasks(real)
+    assert read_manifest(plan.home.run("explored"))["started_from"] == "seed0"
+    assert training_tasks(nestrl.load_settings(Plan.last_stage))
+
+
+def test_the_last_stage_mixes_tasks_that_name_their_students_with_others(plan):
+    tasks = [episode.manifest.task for episode in episodes_of(plan.home.run("explored"))]
+    assert sorted(task.students is None for task in tasks) == [False, False, True, True]
+    assert len(plan.episodes("finished-on-real")) == 1
 
 
 def test_the_agents_are_compared_pair_by_pair_on_the_sealed_split(plan):
-    names = ("warm", "seed0", "finished", "recipe", "inferrer", "small", "large")
+    names = ("warm", "seed0", "recipe", "inferrer", "small", "large")
     played = {name: plan.episodes(f"{name}-on-unseen") for name in names}
     met = {tuple((e.result.task, e.manifest.seeds["job"]) for e in own) for own in played.values()}
     assert len(met) == 1

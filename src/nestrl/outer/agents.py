@@ -14,6 +14,7 @@ from nestrl.outer.checkpoints import (
     SHIPPED_AGENTS,
     find_adapter,
     find_checkpoint,
+    for_students,
     has_adapter,
     tinker_checkpoint,
     tinker_state,
@@ -86,7 +87,7 @@ def _agent_weights(ctx: RunContext, name: str) -> Weights:
         folder = find_adapter(ctx.home, name)
         weights = Weights(folder, ctx.settings.agent.model, folder)
         if (folder / RECORD).is_file() or folder in SHIPPED_AGENTS.values():
-            weights = Weights.at(folder)
+            weights = Weights.at(for_students(folder, ctx.settings))
     if weights.is_student:
         raise UserError(f"--agent {name}: this is a student; use it with `nestrl predict`")
     if weights.adapter and has_tinkers_layout(weights.adapter):

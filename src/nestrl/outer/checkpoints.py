@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nestrl.outer.methods import method_versions
+from nestrl.rollouts.students import pretraining_of
 from nestrl.store.exports import ADAPTER_CONFIG
 from nestrl.store.files import append_line
 from nestrl.store.formats import Damaged, as_record, read_stored, read_stored_lines
@@ -35,6 +36,7 @@ _MAY_CHANGE = (
 )
 _RESTORE = "restore it from a copy, or start a new run with --from"
 SHIPPED_AGENTS = {name: SHIPPED / f"agent-{name}" for name in ("trained", "writer")}
+_FINISHED_WRITER = SHIPPED / "agent-writer-finished"
 
 
 def stored_settings(run: Path) -> Settings | None:
@@ -138,6 +140,15 @@ def has_adapter(folder: Path) -> bool:
 def find_adapter(home: Home, name: str) -> Path:
     """The adapter that a name stands for, which must be on this machine."""
     return require_local(find_checkpoint(home, name))
+
+
+def for_students(adapter: Path, settings: Settings) -> Path:
+    """The shipped writer as its last stage left it, unless the students are nano ones.
+
+    Real students need a tenth of the nano ones' learning rate, and one adapter did not learn both.
+    """
+    is_real = adapter == SHIPPED_AGENTS["writer"] and not pretraining_of(settings.students.small)
+    return _FINISHED_WRITER if is_real else adapter
 
 
 def require_local(checkpoint: Path) -> Path:

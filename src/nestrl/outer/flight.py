@@ -16,6 +16,7 @@ from nestrl.agent_env.context import RunContext
 from nestrl.agent_env.saved import Manifest
 from nestrl.agents.dialogue import TokenPolicy, cached_usage
 from nestrl.engine.example import Example
+from nestrl.engine.learner import Batch
 from nestrl.outer.journal import Journal
 from nestrl.outer.methods import Advantage
 from nestrl.store.files import write_text
@@ -47,7 +48,7 @@ class Group:
         pairs = zip(self.examples, self.results.result(), strict=True)
         return [(example, result.reward) for example, result in pairs if example]
 
-    def weighted(self, advantage: Advantage) -> list[tuple[Example, float]]:
+    def weighted(self, advantage: Advantage) -> Batch:
         """Each conversation with the user's own advantage. It is empty if all of those are 0."""
         pairs = zip(self.examples, self.results.result(), strict=True)
         scored = [(example, result) for example, result in pairs if result.reward is not None]

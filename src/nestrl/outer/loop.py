@@ -15,7 +15,7 @@ from nestrl.agent_env.context import RunContext
 from nestrl.engine.learner import Learner, with_advantages
 from nestrl.engine.lora import Adapter
 from nestrl.engine.model import load_model
-from nestrl.outer.checkpoints import find_adapter, newest_checkpoint
+from nestrl.outer.checkpoints import find_adapter, for_students, newest_checkpoint
 from nestrl.outer.journal import Journal
 from nestrl.outer.methods import own_advantage, own_token_loss
 from nestrl.outer.sampler import GroupSampler
@@ -31,7 +31,7 @@ async def train_agent(ctx: RunContext, tasks: list[Task], origin: str | None) ->
     advantage, token_loss = own_advantage(ctx.settings), own_token_loss(ctx.settings)
     ctx.jobs.warm_up()
     model = load_model(agent.model, ctx.settings.device, ctx.settings.precision)
-    if start := resume or (origin and find_adapter(ctx.home, origin)):
+    if start := resume or (origin and for_students(find_adapter(ctx.home, origin), ctx.settings)):
         ctx.progress.say(f"{'resuming' if resume else 'starting'} from {start}")
         adapter = Adapter.load(start, model.shapes, model.device)
     else:

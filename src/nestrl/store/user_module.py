@@ -51,7 +51,7 @@ class UserFunction:
         """Run the file and return the function. An error suggests it with these `parameters`."""
         function = self.given or getattr(load_module(self.file, self.source), self.name, None)
         if callable(function):
-            return function  # type: ignore[no-any-return]
+            return function
         raise UserError(f"{self.file}: no function {self.name}; define {self.name}({parameters})")
 
 
