@@ -8,6 +8,7 @@ from typing import Protocol
 
 from nestrl.agent_env.reward import load_function
 from nestrl.compute.provider import open_jobs
+from nestrl.engine.allocator import reuse_freed_memory
 from nestrl.engine.processor import uses_gpu
 from nestrl.jobs.client import JobClient
 from nestrl.sandbox.selftest import require_sandbox
@@ -64,6 +65,7 @@ def open_run(
     most_jobs: int | None = None,
 ) -> Iterator[RunContext]:
     """`run` is the run's folder, or the kind of run to name a new one after."""
+    reuse_freed_memory()
     run = home.new_run(run) if isinstance(run, str) else run
     home.require_writable()
     if settings.sandbox.enabled:

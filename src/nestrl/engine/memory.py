@@ -1,8 +1,6 @@
 """The engine's memory cap, and the errors for when memory runs out."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -52,14 +50,6 @@ def grant_memory(size: int) -> None:
     """Raise the cap of the models that this process loads on a GPU from now on."""
     global _granted_bytes
     _granted_bytes = size
-
-
-def reuse_freed_memory() -> None:
-    """Make glibc keep freed blocks, since fresh pages cost more than most operations."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_above, map_above, arenas = -1, -3, -8
-        for option, value in (trim_above, 1 << 30), (map_above, 32 << 20), (arenas, 1):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 @contextmanager

@@ -8,11 +8,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from nestrl.engine.allocator import reuse_freed_memory
 from nestrl.engine.checkpoint import is_narrow, is_supported
 from nestrl.engine.example import EngineSampler, Example
 from nestrl.engine.kv_cache import PrefixCache
 from nestrl.engine.lora import Adapter, Shapes
-from nestrl.engine.memory import explaining_memory, reuse_freed_memory
+from nestrl.engine.memory import explaining_memory
 from nestrl.engine.processor import resolve_precision, uses_gpu
 from nestrl.store.models import Stamp, model_config, model_folder, stamp
 from nestrl.types.records import Trace
