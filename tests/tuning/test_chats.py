@@ -129,6 +129,69 @@ def test_a_bad_chat_is_named_with_its_line(change, message, settings):
         prepare(Request(write_lines("a.jsonl", [*LOGS, chat(700) | change])), settings)
 
 
+def test_other_ways_to_write_a_call_read_alike():
+    asked, arguments = said("user", "a"), {"city": "Rome"}
+    turn = calling(("weather", arguments))
+    tagged = f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': arguments})}\n</tool_call>"
+    wanted, *others = (
+        read(write_lines("a.jsonl", [*LOGS, record | {"tools": TOOLS}]))[-1]
+        for record in (
+            {"messages": [asked, turn]},
+            {"messages": [asked, turn | {"tool_calls": [{"name": "weather", "args": arguments}]}]},
+            {"messages": [asked, said("assistant", tagged)]},
+            {"completion": [turn], "prompt": [asked]},
+            {"prompt": [asked], "messages": [asked, turn]},
+        )
+    )
+    assert others == [wanted] * 4
+
+
+def test_results_are_whole_and_follow_their_calls():
+    turn = calling(("lights", {"on": True}), ("weather", {"city": "Rome \ud83d"}))
+    turn = as_objects({"messages": [turn]})["messages"][0]
+    for call, name in zip(turn["tool_calls"], "ab", strict=True):
+        call["id"] = name
+    results = [said("tool", [{"temp": 2}]), said("tool", "on")]
+    results = [result | {"tool_call_id": id_} for result, id_ in zip(results, "ba", strict=True)]
+    record = {"messages": [said("user", "a"), turn, *results, said("assistant", "b")]}
+    whole, _ = read(write_lines("a.jsonl", [*LOGS, record | {"tools": TOOLS}]))[-1]
+    assert [message["content"] for message in whole.messages[2:]] == ["on", '[{"temp": 2}]']
+    assert whole.messages[1]["tool_calls"][1]["function"]["arguments"] == {"city": "Rome \ufffd"}
+
+
+def test_a_null_stays_where_it_is_a_value():
+    tool = function("f", [], a={"anyOf": [{"type": "null"}]}, b={"type": "string"})
+    turns = [said("user", "a"), calling(("f", {"a": None, "b": None}))]
+    rows = read(write_lines("a.jsonl", [*LOGS, {"messages": turns, "tools": [tool]}]))
+    assert rows[-1][1] == text(("f", {"a": None}))
+
+
+def test_an_earlier_call_that_breaks_its_schema_is_noted(settings):
+    turns = [said("user", "a"), calling(("weather", {"town": 5})), said("tool", "b")]
+    odd = {"messages": [*turns, said("assistant", "c")], "tools": TOOLS}
+    test = write_lines("test.jsonl", [*LOGS[:3], odd])
+    data = prepare(Request(write_lines("a.jsonl", LOGS), test=test), settings)
+    assert "no place in its schema, so the student cannot give it (test.jsonl:4)" in data.notes[-1]
+
+
+def test_chats_that_are_json_text_are_refused():
+    logs = (log | {"messages": json.dumps(log["messages"])} for log in LOGS)
+    with pytest.raises(nestrl.UserError, match="messages: its chats are JSON text"):
+        read(write_lines("a.jsonl", logs))
+
+
+def test_one_slip_does_not_change_the_kind_of_answers(settings):
+    def prepared(column, *answers):
+        rows = [{"text": f"q{n}", column: json.dumps(one)} for n, one in enumerate(answers)]
+        return prepare(Request(write_lines("a.jsonl", rows)), settings)
+
+    data = prepared("tags", *[["café", '26" wheel'], ["oil"]] * 20, ["oil", "oil"])
+    assert data.scorer == "tags"
+    assert {row.answer for row in data.examples.rows} == {'["26\\" wheel", "café"]', '["oil"]'}
+    with pytest.raises(nestrl.UserError, match=r"^a\.jsonl:31: output: the json scorer cannot"):
+        prepared("output", *({"n": n} for n in range(30)), "none")
+
+
 def test_a_chat_that_goes_on_from_a_sealed_one_is_never_trained_on(settings):
     more = [said("user", "thanks"), said("assistant", "welcome")]
     longer = [log | {"messages": log["messages"] + more} for log in LOGS]
@@ -187,6 +250,11 @@ def test_answers_take_the_order_of_a_nested_schema():
     schema = {"properties": {"a": items, "b": {}}, "required": ["b"], "$defs": {"Point": inner}}
     ordered = in_order({"c": 0, "a": [{"x": 1, "y": 2}], "b": 3}, schema)
     assert json.dumps(ordered) == '{"b": 3, "a": [{"y": 2, "x": 1}], "c": 0}'
+    either = {"anyOf": [{"properties": {"z": {}}}, {"allOf": [{"$ref": "#/definitions/Point"}]}]}
+    assert list(in_order({"x": 1, "y": 2}, either | {"definitions": {"Point": inner}})) == [
+        "y",
+        "x",
+    ]
 
 
 def test_a_schema_orders_the_answers_and_names_those_that_break_it(settings):

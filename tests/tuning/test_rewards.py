@@ -67,8 +67,18 @@ def test_a_rubric_gets_chats_as_lists_of_messages(asked):
 )
 def test_a_broken_rubric_is_refused_before_training(body, message, prompts, asked):
     Path("mine.py").write_text(f"def reward(completions, **kwargs):\n    {body}\n")
-    with pytest.raises(nestrl.UserError, match=message):
-        nestrl.tune(prompts, rubric="mine.py:reward", **asked)
+    for dry_run in (True, False):
+        with pytest.raises(nestrl.UserError, match=message):
+            nestrl.tune(prompts, rubric="mine.py:reward", dry_run=dry_run, **asked)
+
+
+def test_a_rubric_gets_a_column_that_few_rows_have(asked):
+    Path("mine.py").write_text("def reward(completions, rare):\n    return [0] * len(rare)\n")
+    rows = [*({"prompt": f"q{n}"} for n in range(200)), {"prompt": "q", "rare": 1}]
+    result = nestrl.tune(
+        write_lines("a.jsonl", rows), rubric="mine.py:reward", dry_run=True, **asked
+    )
+    assert result.rows == 201
 
 
 def grading(cost):

@@ -27,26 +27,38 @@ def in_order(value: Any, schema: Json) -> Any:
     root = required_first(schema)
 
     def ordered(value: Any, own: Any) -> Any:
+        options = _options(own, root)
         if isinstance(value, list):
-            return [ordered(item, _part(own, "items", root)) for item in value]
+            items = next((option["items"] for option in options if "items" in option), None)
+            return [ordered(item, items) for item in value]
         if not isinstance(value, dict):
             return value
-        known = _part(own, "properties", root)
+        each = [o["properties"] for o in options if isinstance(o.get("properties"), dict)]
+        known: Json = max(each, key=lambda fields: len(fields.keys() & value), default={})
         names = dict.fromkeys([*(name for name in known if name in value), *value])
         return {name: ordered(value[name], known.get(name)) for name in names}
 
     return ordered(value, root)
 
 
-def _part(schema: Any, key: str, root: Json) -> Json:
-    """A schema's `items` or `properties`, also behind the references and options of Pydantic's."""
-    options = schema.get("anyOf", [schema]) if isinstance(schema, dict) else []
-    for option in options if isinstance(options, list) else ():
-        if isinstance(option, dict) and isinstance(definitions := root.get("$defs", {}), dict):
-            option = definitions.get(str(option.get("$ref")).removeprefix("#/$defs/"), option)
-        if isinstance(option, dict) and isinstance(found := option.get(key), dict):
-            return found
-    return {}
+def takes_null(schema: Json, name: str) -> bool:
+    """Whether null is a value of this argument, and not a way to leave it out."""
+    options = _options(schema.get("properties", {}).get(name), schema)
+    return name in schema.get("required", ()) or any("null" in str(o.get("type")) for o in options)
+
+
+def _options(schema: Any, root: Json) -> list[Json]:
+    """A schema and those that stand behind its references and alternatives."""
+    found: list[Json] = []
+    waiting = [schema]
+    while waiting:
+        if isinstance(own := waiting.pop(0), dict) and not any(own is seen for seen in found):
+            found.append(own)
+            *_, folder, name = f"/{own.get('$ref')}".split("/")
+            waiting += [root[folder].get(name)] if isinstance(root.get(folder), dict) else []
+            lists = (own.get(key) for key in ("anyOf", "oneOf", "allOf"))
+            waiting += [option for some in lists if isinstance(some, list) for option in some]
+    return found
 
 
 def call_text(call: Json) -> str:

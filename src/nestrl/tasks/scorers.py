@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Context, Decimal
 from typing import Any
 
@@ -91,6 +92,8 @@ def as_calls(text: str) -> list[dict[str, Any]]:
     found, at = [], 0
     while (at := text.find(CALL_START, at)) >= 0:
         at += len(CALL_START)
+        while text[at : at + 1].isspace():
+            at += 1
         try:
             call, at = json.JSONDecoder().raw_decode(text, at)
         except (ValueError, RecursionError):
@@ -143,6 +146,9 @@ def as_tags(text: str) -> list[str]:
     """The items of a list, as JSON or Python writes it, or between commas, semicolons or bars."""
     text = text.strip()
     if text[:1] + text[-1:] == "[]":
+        with suppress(ValueError, RecursionError):
+            if all(isinstance(item, str) for item in json.loads(text)):
+                return [item.strip() for item in json.loads(text)]
         text = text[1:-1]
     items = re.findall(r""""([^"]*)"|'([^']*)'|([^,;|\s][^,;|\n]*)""", text)
     return ["".join(item).strip() for item in items]

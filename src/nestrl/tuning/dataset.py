@@ -23,7 +23,8 @@ from nestrl.tasks.scorers import SCORERS, as_number, as_object
 from nestrl.tuning.data.cutting import TokenLimit
 from nestrl.tuning.data.example import Example, Examples
 from nestrl.tuning.data.examples import read_examples
-from nestrl.tuning.data.labels import MAX_LABELS
+from nestrl.tuning.data.labels import MAX_LABELS, ODD_SHARE
+from nestrl.tuning.data.table import cell_text
 from nestrl.tuning.data.unlabelled import read_unlabelled
 from nestrl.tuning.request import Request
 from nestrl.types.errors import UserError
@@ -119,7 +120,7 @@ def _with_scorer(examples: Examples, scorer: str | None, file: Path) -> tuple[Ex
     answers = sorted({row.answer for row in examples.rows})
     if long := next((r for r in examples.rows if len(r.answer) > MAX_ANSWER_CHARACTERS), None):
         most = f"{MAX_ANSWER_CHARACTERS:,} characters"
-        raise UserError(f"{file}: {long.place}: {examples.label}: over {most}; shorten it")
+        raise UserError(f"{file.parent / long.place}: {examples.label}: over {most}; shorten it")
     scorer = scorer or "calls" * examples.has_calls
     scorer = scorer or ("label" if examples.labels else _scorer_of(answers, examples.has_tags))
     if scorer not in SCORERS:
@@ -138,17 +139,24 @@ def _require_readable(examples: Examples, scorer: str, file: Path) -> None:
     unread = {a for a in {row.answer for row in examples.rows} if score and not score(a, a)}
     if odd := next((row for row in examples.rows if row.answer in unread), None):
         raise UserError(
-            f"{file}: {odd.place}: {examples.label}: the {scorer} scorer cannot read "
+            f"{file.parent / odd.place}: {examples.label}: the {scorer} scorer cannot read "
             f"{odd.answer!r:.60}; mend it, or use another --scorer"
         )
 
 
 def _write_as_trained(examples: Examples, scorer: str, schema: Json | None) -> None:
     """Give JSON answers the spacing and the order of fields that their grammar will enforce."""
+
+    def rewritten(answer: str, own: Json) -> str:
+        fields = as_object(answer)
+        return answer if fields is None else cell_text(as_json(in_order(fields, own)))
+
     for row in examples.rows:
-        own = (row.chat and row.chat.answer_schema) or schema
-        if (own or scorer == "json") and (fields := as_object(row.answer)) is not None:
-            row.answer = as_json(in_order(fields, own or {}))
+        if (own := (row.chat and row.chat.answer_schema) or schema) or scorer == "json":
+            row.answer = rewritten(row.answer, own or {})
+            for turn in row.chat.messages if row.chat else ():
+                if turn["role"] == "assistant":
+                    turn["content"] = rewritten(turn["content"], own or {})
 
 
 def _scorer_of(answers: Sequence[str], has_tags: bool) -> str:
@@ -156,7 +164,8 @@ def _scorer_of(answers: Sequence[str], has_tags: bool) -> str:
         return "tags"
     if all(_AMOUNT.fullmatch(answer) and as_number(answer) is not None for answer in answers):
         return "numeric"
-    return "json" if all(as_object(answer) is not None for answer in answers) else "exact"
+    others = sum(as_object(answer) is None for answer in answers)
+    return "json" if others <= ODD_SHARE * len(answers) else "exact"
 
 
 def _set_aside(

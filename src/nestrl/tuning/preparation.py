@@ -5,12 +5,13 @@ from dataclasses import replace
 from itertools import chain
 
 from nestrl.rollouts.prompt_format import PromptFormat, answer_call
+from nestrl.tasks.calls import reply_text
 from nestrl.tasks.rows import RowsFamily
 from nestrl.tasks.scorers import CALL_START
 from nestrl.tasks.user.tools import UserTools
 from nestrl.tuning.assignment import chat_tokens, format_of, prompt_tokens
 from nestrl.tuning.data.cutting import TokenLimit, fitted_chat, is_over
-from nestrl.tuning.data.example import note_on
+from nestrl.tuning.data.example import Example, note_on
 from nestrl.tuning.dataset import Dataset, read_dataset
 from nestrl.tuning.request import Request
 from nestrl.types.errors import UserError
@@ -84,13 +85,9 @@ def _off_schema(data: Dataset, form: PromptFormat) -> list[str]:
     for row in chain(
         data.splits["train"][:_CHECKED_ROWS], data.splits["hidden"], data.splits["sealed"]
     ):
-        try:
-            constraint = form.constraint(row.chat)
-        except UserError as error:
-            raise UserError(f"{row.place if row.chat else '--schema'}: {error}") from None
-        if constraint is None:
-            continue
-        if constraint.take(tokens := form.syntax.write(answer_call(row.answer))) < len(tokens):
+        turns = row.chat.messages if row.chat else ()
+        calls = [reply_text(one) for one in turns if "tool_calls" in one and one.get("weight") != 0]
+        if not all(_is_allowed(text, row, form) for text in (row.answer, *calls)):
             odd.append(row.place)
     what = "a tag that no training row has" if data.scorer == "tags" else "no place in its schema"
     return (
@@ -98,3 +95,12 @@ def _off_schema(data: Dataset, form: PromptFormat) -> list[str]:
         if odd
         else []
     )
+
+
+def _is_allowed(answer: str, row: Example, form: PromptFormat) -> bool:
+    try:
+        constraint = form.constraint(row.chat)
+    except UserError as error:
+        raise UserError(f"{row.place if row.chat else '--schema'}: {error}") from None
+    tokens = form.syntax.write(answer_call(answer)) if constraint else ()
+    return constraint is None or constraint.take(tokens) == len(tokens)

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Coroutine
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from nestrl.agent_env.context import RunContext
@@ -38,6 +39,9 @@ _NONSENSE = "no idea"
 
 def read_only(data: Dataset, settings: Settings) -> TuneResult:
     """The result of a dry run."""
+    if data.reward == "rubric":
+        with closing(rows_family(rows_of(data, Path(), settings))) as family:
+            _try_scorer(family, data)
     recipe, notes = forecast(data, settings)
     return _unscored(data, settings, recipe, (*data.notes, *notes))
 

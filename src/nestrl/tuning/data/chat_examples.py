@@ -13,7 +13,7 @@ from nestrl.tuning.data.conversations import (
     turn_keys,
 )
 from nestrl.tuning.data.cutting import shortened
-from nestrl.tuning.data.example import Example, Findings
+from nestrl.tuning.data.example import Example, Examples, Findings
 from nestrl.tuning.data.table import Table
 from nestrl.types.errors import UserError
 from nestrl.types.records import Chat
@@ -43,6 +43,12 @@ def chat_example(chat: Chat, answer: str, place: str, characters: int) -> Exampl
     *earlier, key = turn_keys(chat)
     prompt = shortened(transcript(spoken), characters)
     return Example(prompt, answer, place, key, chat, tuple(earlier))
+
+
+def require_chats_like(table: Table, like: Examples | None) -> None:
+    if like and like.are_chats and not table.has_chats:
+        cure = "give it `messages`, as the training file has"
+        raise UserError(f"{table.path}: it has no chats; {cure}")
 
 
 def has_question(chat: Chat) -> bool:

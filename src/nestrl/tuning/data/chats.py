@@ -1,13 +1,17 @@
 """Chat records as rows, in the forms of OpenAI, Anthropic, Gemini and ShareGPT."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from nestrl.tuning.data.names import counted, folded
 from nestrl.tuning.data.table import cell_text
 
 Turn = Mapping[str, Any]
-_CHAT_FIELDS = "messages conversation conversations chat contents input prompt output completion"
+_WHOLE_FIELDS = ("messages", "conversation", "conversations", "chat", "contents")
+REPLY_FIELDS = ("output", "completion")
+_CHAT_FIELDS = (*_WHOLE_FIELDS, "input", "prompt", *REPLY_FIELDS)
 _SYSTEM_FIELDS = ("system", "systemInstruction", "system_instruction")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 _CALLS = ("function_call", "functionCall", "tool_call", "tool_use")
@@ -21,7 +25,7 @@ def is_chat(name: str, value: object) -> bool:
     """Whether a record's field is a list of messages."""
     return (
         isinstance(value, list)
-        and folded(name) in _CHAT_FIELDS.split()
+        and folded(name) in _CHAT_FIELDS
         and all(isinstance(turn, dict) for turn in value)
         and any(isinstance(t.get("role", t.get("from")), str) or "parts" in t for t in value)
     )
@@ -36,7 +40,18 @@ def chat_cells(messages: Sequence[Turn]) -> dict[str, str]:
 
 
 def turns_of(record: Mapping[str, Any]) -> list[Turn]:
-    return [turn for name, value in record.items() if is_chat(name, value) for turn in value]
+    """The turns of its first chat field, by the order of their kinds, and then of its reply's."""
+    chats = {folded(name): value for name, value in record.items() if is_chat(name, value)}
+    first, *more = [name for name in _CHAT_FIELDS if name in chats] or [""]
+    kept = [first, *(name for name in more if name in REPLY_FIELDS)]
+    return [turn for name in kept for turn in chats.get(name, ())]
+
+
+def is_stored_as_text(name: str, cell: str) -> bool:
+    """Whether a table's cell is a chat that was saved as JSON text."""
+    with suppress(ValueError, RecursionError):
+        return is_chat(name, json.loads(cell))
+    return False
 
 
 def system_of(record: Mapping[str, Any]) -> str:
@@ -104,9 +119,14 @@ def role_of(turn: Turn) -> str:
 
 def _parts(turn: Turn) -> list[Turn]:
     said = next((turn[k] for k in ("content", "value", "parts") if turn.get(k) is not None), None)
-    if not isinstance(said, list):
+    is_data = isinstance(said, list) and role_of(turn) == "tool" and not all(map(_is_part, said))
+    if is_data or not isinstance(said, list):
         return [{"text": cell_text(said)}]
     return [part if isinstance(part, dict) else {"text": part} for part in said]
+
+
+def _is_part(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("type") in ("text", "image_url")
 
 
 def text_of(turn: Turn) -> str:

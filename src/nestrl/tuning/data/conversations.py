@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
-from nestrl.tasks.calls import in_order, reply_text
+from nestrl.tasks.calls import in_order, reply_text, takes_null
+from nestrl.tasks.scorers import CALL_START, as_calls
 from nestrl.tuning.data.chats import Turn, is_unwanted, role_of, system_of, text_of, turns_of
 from nestrl.tuning.data.names import cleaned, folded
+from nestrl.tuning.data.table import cell_text
 from nestrl.types.errors import UserError
 from nestrl.types.records import Chat, Json
 from nestrl.types.strict import storable
@@ -14,7 +17,8 @@ from nestrl.types.strict import storable
 MAX_FUNCTIONS = 128
 """The most that one chat may offer, as in OpenAI's API."""
 _ROLES = {"function": "tool", "observation": "tool", "ipython": "tool"}
-_SCHEMA_FIELDS = ("parameters", "input_schema")
+_SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema")
+_ARGUMENT_FIELDS = ("arguments", "args", "parameters", "input")
 
 
 def has_calls(records: Iterable[Any]) -> bool:
@@ -39,6 +43,7 @@ def read_chat(record: Mapping[str, Any], unlisted: Sequence[Json] = ()) -> Chat:
         turns = [{"role": "user", "content": record["prompt"]}, *turns]
     if system := system_of(record):
         turns = [{"role": "system", "content": system}, *turns]
+    turns = _with_results_in_order(turns)
     messages = [_message(turn, functions, f"messages.{at}") for at, turn in enumerate(turns)]
     schema = read_response_format(record.get("response_format"))
     return Chat(messages=messages, functions=[*functions], answer_schema=schema)
@@ -65,7 +70,9 @@ def read_functions(given: Any) -> list[Json]:
     for at, tool in enumerate(given):
         own = _without_nulls(_unwrapped(tool)) if isinstance(tool, dict) else {}
         if not (isinstance(name := own.get("name"), str) and name) or name in functions:
-            raise UserError(f"tools.{at}: give a function with a name of its own")
+            raise UserError(
+                f"tools.{at}: give a function with a name of its own, or remove this tool"
+            )
         schema = next((own[key] for key in _SCHEMA_FIELDS if key in own), None)
         schema = _parsed(schema, f"tools.{at}.parameters") if isinstance(schema, str) else schema
         if not _is_schema(schema or {}):
@@ -96,28 +103,49 @@ def turn_keys(chat: Chat) -> tuple[str, ...]:
     return tuple(folded(transcript(chat.messages[:end])) for end in (*ends, len(chat.messages)))
 
 
+def _with_results_in_order(turns: Sequence[Turn]) -> list[Turn]:
+    """The student sees no ids, so results that were logged as they came follow their calls."""
+    ordered: list[Turn] = []
+    for are_results, run in groupby(turns, lambda turn: role_of(turn) == "tool"):
+        calls = _calls_in(ordered[-1]) if ordered and are_results else []
+        ranks = {str(c.get("id")): n for n, c in enumerate(calls) if isinstance(c, dict)}
+        ordered += sorted(run, key=lambda turn: ranks.get(str(turn.get("tool_call_id")), 0))
+    return ordered
+
+
 def _message(turn: Turn, functions: Sequence[Json], where: str) -> Json:
     role = _ROLES.get(role_of(turn), role_of(turn))
     if role not in ("system", "user", "assistant", "tool"):
         raise UserError(
             f"{where}.role: {role!r:.40} is unknown; use system, user, assistant or tool"
         )
-    message: Json = {"role": role, "content": cleaned(text_of(turn))}
+    text = text_of(turn).partition(CALL_START)[0] if _written_calls(turn) else text_of(turn)
+    message: Json = {"role": role, "content": cleaned(text)}
     if calls := [_call(call, functions, f"{where}.tool_calls") for call in _calls_in(turn)]:
         message["tool_calls"] = calls
     return message | ({"weight": 0} if is_unwanted(turn) else {})
 
 
 def _calls_in(turn: Turn) -> list[Any]:
-    calls = turn.get("tool_calls") or turn.get("function_call") or []
+    calls = turn.get("tool_calls") or turn.get("function_call") or _written_calls(turn)
     return calls if isinstance(calls, list) else [calls]
+
+
+def _written_calls(turn: Turn) -> list[Json]:
+    """The calls of a turn that has them in its text, as Hermes and Qwen write them."""
+    if turn.get("tool_calls") or turn.get("function_call") or role_of(turn) != "assistant":
+        return []
+    calls = as_calls(text := text_of(turn))
+    return calls if len(calls) == text.count(CALL_START) else []
 
 
 def _call(given: Any, functions: Sequence[Json], where: str) -> Json:
     call = _unwrapped(given) if isinstance(given, dict) else {}
     if not isinstance(name := call.get("name"), str):
         raise UserError(f"{where}: give a list of calls, each with a function's name and arguments")
-    arguments: Any = call.get("arguments") or {}
+    arguments: Any = next(filter(None, map(call.get, _ARGUMENT_FIELDS)), {})
+    if not (is_text := isinstance(arguments, str)):
+        arguments = cell_text(json.dumps(arguments, ensure_ascii=False, default=str))
     for _ in range(2):  # Some logs encode them twice.
         if isinstance(arguments, str):
             arguments = _parsed(arguments, f"{where}: {name:.40}: arguments")
@@ -125,7 +153,11 @@ def _call(given: Any, functions: Sequence[Json], where: str) -> Json:
         raise UserError(f"{where}: {name:.40}: arguments: give a JSON object")
     schema = next((one.get("parameters") for one in functions if one["name"] == name), None) or {}
     # Parquet gives every call the arguments of all the others, as nulls.
-    kept = {k: v for k, v in arguments.items() if v is not None or k in schema.get("required", ())}
+    kept = {
+        key: value
+        for key, value in arguments.items()
+        if value is not None or (takes_null(schema, key) if schema else is_text)
+    }
     return {"type": "function", "function": {"name": name, "arguments": in_order(kept, schema)}}
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from nestrl.tuning.data import labels
-from nestrl.tuning.data.chat_examples import chat_examples, keep_together
-from nestrl.tuning.data.chats import flattening_notes, unread_notes
+from nestrl.tuning.data.chat_examples import chat_examples, keep_together, require_chats_like
+from nestrl.tuning.data.chats import flattening_notes, is_stored_as_text, unread_notes
 from nestrl.tuning.data.columns import choose_columns, columns_like
 from nestrl.tuning.data.conversations import has_calls
 from nestrl.tuning.data.cutting import TokenLimit, fair_share, fitted, is_over
@@ -39,8 +39,9 @@ def read_examples(
     table = read_table(path)
     guesses = "".join(f"; {note}" for note in table.notes)
     found: Findings = {finding: [] for finding in FINDINGS}
-    if like and like.are_chats and not table.has_chats:
-        raise UserError(f"{path}: it has no chats; give it `messages`, as the training file has")
+    require_chats_like(table, like)
+    if not (like or label):
+        _refuse_chats_as_text(table)
     calls = like.has_calls if like else whole_chats and has_calls(table.records)
     if like.are_chats if like else whole_chats and _are_chats(table, inputs, label, calls):
         names, label, rows = _CHAT_INPUTS, "answer", chat_examples(table, max_characters, found)
@@ -91,6 +92,16 @@ def read_examples(
 
 def limit_text(characters: int, tokens: TokenLimit | None) -> str:
     return f"{characters:,} characters" + (f" or {tokens.most:,} tokens" if tokens else "")
+
+
+def _refuse_chats_as_text(table: Table) -> None:
+    """Beside their tools, such chats would pass for inputs, and the tools for labels."""
+    for name, cells in table.cells.items():
+        if "tools" in table.cells and cells and is_stored_as_text(name, cells[0]):
+            raise UserError(
+                f"{table.path}: {name}: its chats are JSON text; save JSON Lines in which this "
+                "field is a list, or name a column to learn with --label"
+            )
 
 
 def _are_chats(table: Table, inputs: Sequence[str], label: str | None, calls: bool) -> bool:

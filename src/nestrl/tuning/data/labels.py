@@ -10,6 +10,8 @@ from nestrl.tuning.data.names import ANSWERS, CLASSES, NUMBER, folded, role_word
 
 MAX_LABELS = 1_000
 MAX_LABEL_CHARACTERS = 100
+ODD_SHARE = 0.05
+"""Up to this share of a file's answers are slips, which do not change what kind they all are."""
 # What spreadsheets and pandas leave where there is no value.
 _MISSING = re.compile(r"#(N/A|DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!)|nan|NaN|<NA>|")
 
@@ -70,7 +72,8 @@ def are_tags(name: str, prompts: Sequence[str], answers: Sequence[str]) -> bool:
         return False
     tags = {answer: tuple(as_tags(answer)) for answer in distinct}
     # A list with repeats is a sequence, such as a tag for each word.
-    if max(map(len, tags.values())) < 2 or any(len(set(t)) < len(t) for t in tags.values()):
+    repeating = sum(len(set(tags[answer])) < len(tags[answer]) for answer in answers)
+    if max(map(len, tags.values())) < 2 or repeating > ODD_SHARE * len(answers):
         return False
     if role in CLASSES and (has_lists or name.lower().endswith("s")):
         return True
@@ -87,7 +90,7 @@ def are_tags(name: str, prompts: Sequence[str], answers: Sequence[str]) -> bool:
 
 def tags_in_order(answers: Sequence[str]) -> dict[str, str]:
     """Each answer with its tags sorted, as a JSON list or with the file's commonest separator."""
-    tags = {answer: sorted(as_tags(answer)) for answer in set(answers)}
+    tags = {answer: sorted(set(as_tags(answer))) for answer in set(answers)}
     if all(re.fullmatch(r"\[(\d{1,9}\b,? ?)*]", answer) for answer in tags):
         return {answer: f"[{', '.join(found)}]" for answer, found in tags.items()}
     if any(map(_is_list, tags)):

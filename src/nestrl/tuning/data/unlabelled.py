@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nestrl.tuning.data.chat_examples import chat_example, has_question, located
-from nestrl.tuning.data.chats import is_chat
+from nestrl.tuning.data.chat_examples import chat_example, has_question, located, require_chats_like
+from nestrl.tuning.data.chats import REPLY_FIELDS, is_chat
 from nestrl.tuning.data.columns import choose_prompt, find_column
 from nestrl.tuning.data.conversations import read_chat
 from nestrl.tuning.data.cutting import TokenLimit
@@ -32,6 +32,9 @@ def read_unlabelled(
 ) -> Examples:
     """The file's prompts. Each row's `answer` is JSON, with the columns that a reward may read."""
     table = read_table(path, None if inputs else "prompt")
+    require_chats_like(table, like)
+    if any(record and record.get("tools") for record in table.records):
+        table.notes.append("did not use the chats' tools, since a reward is for replies in words")
     names = like.inputs if like else ("prompt",) if table.has_chats else None
     names = names or choose_prompt(table, inputs)
     cells = {name: table.cells[find_column(table, name)] for name in names}
@@ -65,8 +68,10 @@ def read_unlabelled(
 def _columns(table: Table) -> list[dict[str, Any]]:
     """Each row's values by column, with their types. In a text file, numbers are told by form."""
     if table.records:
-        records = (table.records[position - 1] for position in table.positions)
-        return [{k: v for k, v in record.items() if not is_chat(k, v)} for record in records]
+        records = [table.records[position - 1] for position in table.positions]
+        fields = (field for record in records for field in record.items())
+        names = {k: None for k, v in fields if k in REPLY_FIELDS or not is_chat(k, v)}
+        return [{name: record.get(name) for name in names} for record in records]
     typed = {name: _typed(cells) for name, cells in table.cells.items()}
     return [dict(zip(typed, row, strict=True)) for row in zip(*typed.values(), strict=True)]
 
