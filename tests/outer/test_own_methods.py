@@ -1,7 +1,10 @@
 """A researcher's own agent, advantage, loss, sampler, instructions and scaffold."""
 
+import functools
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,6 +71,16 @@ def test_a_callable_agent_reads_your_instructions_and_scaffold(small):
         ("\ndef f(m, t):\n    return 'submit'\n", "mine.py:2: f returned 'submit'; return {"),
         ("def f(m, t):\n    return {'tool_calls': ['submit_job']}\n", "mine.py:1: f returned"),
         ("def f(m):\n    pass\n", "mine.py: TypeError"),
+        ("def f(m, t):\n    return {'content': [{'type': 'tool_use'}]}\n", "mine.py:1: f returned"),
+        ("def f(m, t):\n    return {'content': '', 'toolcalls': [1]}\n", "mine.py:1: f returned"),
+        (
+            "def f(m, t):\n    return {'tool_calls': [{'function': {'name': 'a', 'b': f}}]}\n",
+            "mine.py:1: f returned",
+        ),
+        (
+            "import asyncio\nasync def f(m, t):\n    raise asyncio.CancelledError\n",
+            "mine.py:3: CancelledError",
+        ),
     ],
 )
 def test_a_broken_agent_ends_with_its_line_and_is_never_scored(source, message, small, request):
@@ -75,6 +88,41 @@ def test_a_broken_agent_ends_with_its_line_and_is_never_scored(source, message, 
     with pytest.raises(nestrl.UserError, match=re.escape(message)):
         nestrl.evaluate("triage", agent=written(source), name=name, episodes=2, **arguments)
     assert list((arguments["home"] / name).rglob("result.json")) == []
+
+
+def test_a_plain_agent_may_use_a_loop_a_database_its_neighbours_and_stdout(served_home):
+    Path("own").mkdir()
+    Path("own/neighbour.py").write_text("async def said():\n    print('hi')\n    return 'Hm.'\n")
+    Path("own/a.py").write_text(
+        "import asyncio, sqlite3, neighbour\n"
+        "notes = sqlite3.connect(':memory:')\n"
+        "def act(messages, tools):\n"
+        "    notes.execute('select 1')\n"
+        "    return {'content': asyncio.run(neighbour.said())}\n"
+    )
+    words = ["nestrl", "episode", "--task", "triage", "--agent", "own/a.py:act"]
+    assert run(words, "--home", served_home, "--set", "workers=0")["outcome"] == "no_submission"
+
+
+def test_a_hang_in_a_thread_does_not_keep_the_command_alive(served_home):
+    source = (
+        "import asyncio, time\nasync def f(m, t):\n    await asyncio.to_thread(time.sleep, 999)"
+    )
+    command = [sys.executable, "-m", "nestrl", "episode", "--task=triage", f"--home={served_home}"]
+    command += ["--agent", written(source), "--set=workers=0", "--set=method_seconds=0.3"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2
+    assert done.stderr.splitlines()[-1].startswith("nestrl: mine.py:3: f was still here")
+
+
+def test_a_partial_or_an_object_is_blamed_by_its_file(small):
+    class Agent:
+        async def __call__(self, messages, tools):
+            raise ValueError("no")
+
+    for agent in Agent(), functools.partial(lambda n, messages, tools: n, 5):
+        with pytest.raises(nestrl.UserError, match=r"test_own_methods\.py:\d+: "):
+            nestrl.episode("triage", agent=agent, **small())
 
 
 LOSS = "def f(logprobs, old, advantages):\n    return {}\n"

@@ -2,8 +2,9 @@
 
 import asyncio
 import copy
+import json
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from pydantic import BaseModel
@@ -21,7 +22,7 @@ _CURE = 'return {"role": "assistant", "content": TEXT, "tool_calls": [...]}, wit
 
 
 def function_agent(reference: str, settings: Settings) -> PolicyAgent:
-    found = find_function("--agent", reference)
+    found = find_function("--agent", reference).beside_its_modules()
     method = UserMethod(found, "messages, tools", settings.method_seconds)
     # A plain function has one conversation's turn at a time, so that its time is its own.
     turn = nullcontext() if method.is_async else asyncio.Lock()
@@ -53,15 +54,22 @@ def _is_message(message: Any) -> bool:
     """Whether it has a message's shape. What a call asks for is the agent's own choice."""
     if not isinstance(message, dict) or not message.keys() & {"content", "tool_calls"}:
         return False
-    calls = message.get("tool_calls") or []
+    calls, content = message.get("tool_calls") or [], message.get("content")
+    parts = content if isinstance(content, list) else [{"text": content or ""}]
     return (
         message.get("role", "assistant") == "assistant"
-        and isinstance(message.get("content"), str | list | None)
+        # Calls in another form would pass for an agent that made none.
+        and not any(message[key] for key in message.keys() - {"tool_calls"} if "call" in str(key))
+        and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts)
         and isinstance(calls, list)
         and all(map(_is_call, calls))
     )
 
 
 def _is_call(call: Any) -> bool:
-    function = call.get("function") if isinstance(call, dict) else None
-    return isinstance(function, dict) and isinstance(function.get("name"), str)
+    match call:
+        case {"function": {"name": str()} as function}:
+            with suppress(TypeError, ValueError, RecursionError):
+                json.dumps(call)
+                return isinstance(function.get("arguments"), str | dict | None)
+    return False

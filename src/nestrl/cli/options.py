@@ -5,10 +5,10 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, TextIO, TypedDict
 
 from typer import Exit, Option
 
@@ -72,6 +72,7 @@ class Common:
         bool, _shared("--trust", text="Let a folder from another home choose code and compute.")
     ] = False
     as_json: Annotated[bool, _shared("--json", text="Print one JSON object.")] = False
+    out: TextIO = field(init=False, default_factory=lambda: sys.stdout)
 
     def settings(
         self, flags: Mapping[str, Any] | None = None, base: "Settings | None" = None
@@ -101,7 +102,7 @@ class Common:
             from pydantic_core import to_jsonable_python
 
             text = json.dumps(to_jsonable_python(result))
-        print(text, flush=True)
+        print(text, file=self.out, flush=True)
         if failed:
             raise Exit(1)
 
@@ -148,8 +149,11 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
+        options = first.annotation(**{name: values.pop(name) for name in shared})
         try:
-            command(first.annotation(**{name: values.pop(name) for name in shared}), **values)
+            # The user's own code may print.
+            with redirect_stdout(sys.stderr if options.as_json else sys.stdout):
+                command(options, **values)
         except KeyboardInterrupt:
             if issubclass(first.annotation, Playing):
                 print(_STOPPED, file=sys.stderr)

@@ -14,7 +14,12 @@ from nestrl.store.runs import find_run
 from nestrl.types.errors import UserError
 from nestrl.types.results import Comparison, Difference, Evaluation, Lead
 
-_NOTED = {"version": "versions of nestrl", "precision": "precisions", "seed": "job seeds"}
+_NOTED = {
+    "version": "versions of nestrl",
+    "precision": "precisions",
+    "seed": "job seeds",
+    "scaffold": "scaffolds",
+}
 
 
 def compare(
@@ -23,10 +28,13 @@ def compare(
     """Each run's lead over the first. A run is an evaluation's name, folder or `result.json`."""
     if len(runs) < 2:
         raise UserError("compare: give two evaluations or more, with the one to beat first")
-    (name, first), *others = every = [_read(run, home) for run in runs]
+    every = [_read(run, home) for run in runs]
+    default = f"compare-{'-'.join(name for name, _ in every):.100}.png"
+    if len(dict(every)) < len(every):
+        every = [(str(run), evaluation) for run, (_, evaluation) in zip(runs, every, strict=True)]
+    (name, first), *others = every
     for other_name, other in others:
         _require_comparable(name, first, other_name, other)
-    default = f"compare-{'-'.join(name for name, _ in every):.100}.png"
     picture = Path(out).expanduser() if out else Home(home).root / default
     if picture.suffix.lower() != ".png" or (out and picture.exists()):
         raise UserError(f"--out {picture}: name a new file that ends in .png")
@@ -50,18 +58,18 @@ def _read(run: str | Path, home: str | Path) -> tuple[str, Evaluation]:
         if not (path := folder / "result.json").is_file():
             raise UserError(f"{folder}: no result.json; give an evaluation that has ended")
     evaluation = read_record(path, Evaluation, "give the result.json of `nestrl evaluate`")
-    if evaluation.fingerprint is None:
+    if evaluation.fingerprint is None or not evaluation.by_task:
         raise UserError(f"{path}: it has no scores by task; run `nestrl evaluate` again")
     return (path.resolve().parent.name if path.name == "result.json" else path.stem), evaluation
 
 
 def _require_comparable(name: str, first: Evaluation, other_name: str, other: Evaluation) -> None:
-    if other.fingerprint == first.fingerprint:
-        return
     if [row.task for row in other.by_task] != [row.task for row in first.by_task]:
         cause = "they played other tasks, or in another order"
     elif other.split != first.split:
         cause = f"one was scored on the {first.split} split, and one on the {other.split}"
+    elif other.fingerprint == first.fingerprint:
+        return
     else:
         cause = "their problems, limits or students differ, as the splits of two homes do"
     raise UserError(
@@ -73,7 +81,7 @@ def _require_comparable(name: str, first: Evaluation, other_name: str, other: Ev
 def _difference(first: Evaluation, name: str, other: Evaluation) -> Difference:
     posts = _by_task(first, other, "posts")
     if (post := _lead(posts)) is None:
-        raise UserError(f"{name}: under two of its episodes pair up; evaluate it on more")
+        raise UserError(f"{name}: under two of its episodes pair up; evaluate both on more")
     is_paid_alike = first.reward_formula == other.reward_formula
     return Difference(
         run=name,
@@ -112,8 +120,10 @@ def _notes(every: Sequence[Evaluation]) -> Iterator[str]:
             yield f"they have different {what}: {', '.join(values)}"
     if len({one.reward_formula for one in every}) > 1:
         yield "rewards that were paid by different formulas are not compared"
-    if 1 < (count := len(every[0].by_task)) < 10:
-        yield f"an interval over only {count} tasks is too narrow; use more"
+    rows = every[0].by_task
+    count, unit = (len(rows), "tasks") if rows[1:] else (rows[0].episodes, "episodes")
+    if count < 10:
+        yield f"an interval over only {count} {unit} is too narrow; use more"
 
 
 def _draw(result: Comparison, differences: Sequence[Sequence[Sequence[float]]]) -> None:

@@ -18,7 +18,8 @@ def episodes(home: str | Path = "runs") -> list[dict[str, Any]]:
     """A row for each episode that has ended, as in `pandas.DataFrame(nestrl.episodes())`.
 
     `home` may also be one run's folder. The job's settings are under `config.`, with their
-    defaults, and are missing where the agent wrote no valid config.
+    defaults, and are missing where the agent submitted no valid job. `post` is None where no
+    student trained; `evaluate` counts those episodes at `best_pre`.
     """
     if not (root := Path(home).expanduser().resolve()).is_dir():
         raise UserError(f"{home}: no such folder; give a home or a run")
@@ -41,6 +42,8 @@ def _row(saved: SavedEpisode, run: str) -> dict[str, Any]:
         "run_dir": str(saved.folder),
         **{f"sealed_{name}": value for name, value in result.sealed or Scores()},
     }
+    if result.student is None:
+        return row
     with suppress(JobError, OSError):
         text = (saved.folder / "workspace/config.toml").read_text("utf-8")
         config = read_config(text, manifest.task.constraints).model_dump()

@@ -52,6 +52,8 @@ async def open_agent(
         yield function_agent(reference_to(agent), ctx.settings)
     elif key := next((key for key in AGENTS if fnmatchcase(agent, key)), None):
         yield AGENTS[key](agent, ctx.settings)
+    elif agent.endswith(".py") and Path(agent).expanduser().is_file():
+        raise UserError(f"--agent {agent}: name its function too, as in {agent}:act")
     elif path := tinker_path(ctx.home.root, agent):
         if not agent.startswith(SCHEME):
             ctx = replace(ctx, settings=as_trained(ctx.settings, find_checkpoint(ctx.home, agent)))

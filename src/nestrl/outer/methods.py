@@ -63,4 +63,5 @@ def own_sampler(settings: Settings) -> TaskSampler | None:
 def _method(settings: Settings, key: str, parameters: str) -> UserMethod | None:
     if (name := own_methods(settings).get(key)) is None:
         return None
-    return UserMethod(find_function(key, name), parameters, settings.method_seconds)
+    found = find_function(key, name).beside_its_modules()
+    return UserMethod(found, parameters, settings.method_seconds)

@@ -1,5 +1,6 @@
 """A user's own Python file, run in this process. It is trusted; its errors name file and line."""
 
+import asyncio
 import functools
 import inspect
 import math
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import SupportsFloat
 
 from nestrl.store.documents import read_user_text
@@ -47,6 +48,12 @@ class UserFunction:
     def __str__(self) -> str:
         return f"{self.file.resolve()}:{self.name}"
 
+    def beside_its_modules(self) -> "UserFunction":
+        """Let the file import those beside it. They come last, so that none hides a library."""
+        if self.given is None and (folder := str(self.file.resolve().parent)) not in sys.path:
+            sys.path.append(folder)
+        return self
+
     def load(self, parameters: str) -> Callable[..., object]:
         """Run the file and return the function. An error suggests it with these `parameters`."""
         function = self.given or getattr(load_module(self.file, self.source), self.name, None)
@@ -58,11 +65,19 @@ class UserFunction:
 _given: dict[str, UserFunction] = {}
 
 
+def code_of(function: Callable[..., object]) -> CodeType | None:
+    """The code behind a function, a decorator, a partial or an object that can be called."""
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return code_of(function.func)
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+
+
 def reference_to(function: Callable[..., object]) -> str:
     """Text that stands for a callable in settings, for as long as this process lives."""
     if known := next((name for name, found in _given.items() if found.given is function), None):
         return known
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    code = code_of(function)
     name, file = getattr(function, "__qualname__", ""), code.co_filename if code else "<python>"
     if not name.isidentifier() or f"{file}:{name}" in _given:
         name = f"callable_{len(_given)}"
@@ -85,8 +100,7 @@ def find_function(flag: str, reference: str, cure: str = "write FILE.py:FUNC") -
 def load_module(path: Path, source: str) -> ModuleType:
     """Run `source` as a module. Importing the file would miss an edit made within a second."""
     module = ModuleType(f"nestrl_user_{digest([str(path), source])}")
-    # Standard output belongs to `--json`.
-    vars(module).update(__file__=str(path), print=functools.partial(print, file=sys.stderr))
+    module.__file__ = str(path)
     sys.modules[module.__name__] = module  # Dataclasses look their module up.
     with blaming(path):
         exec(compile(source, path, "exec"), vars(module))
@@ -98,7 +112,7 @@ def blaming(path: Path, context: str = "") -> Iterator[None]:
     """Turn whatever the file's code raises into one line, which ends with `context`."""
     try:
         yield
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]
         cause = str(error)
