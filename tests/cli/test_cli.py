@@ -130,7 +130,9 @@ def test_the_public_api():
     functions = {name for name in nestrl.__all__ if name.islower()}
     assert functions == {
         "baselines",
+        "compare",
         "episode",
+        "episodes",
         "evaluate",
         "export",
         "job",

@@ -27,6 +27,7 @@ from nestrl.tasks.family import FamilyEnvironment
 from nestrl.tasks.rows import write_rows
 from nestrl.tuning.comparison import few_shot_task
 from nestrl.types.errors import JobError
+from nestrl.types.job import Stage
 from nestrl.types.records import Problem, Sampling, ToolSpec
 from nestrl.types.settings import TaskSettings
 from nestrl.types.task import Rows
@@ -131,7 +132,8 @@ def tuned(student, problems, tools=(), parent=None):
         rng=random.Random(0),
         allowance=math.inf,
     )
-    list(train_sft(run, config, LabelFit(rows=len(problems), pooled=not tools)))
+    fit = LabelFit(rows=len(problems), pooled=not tools)
+    list(train_sft(run, Stage(kind="supervised", config=config, label_fit=fit)))
     return run
 
 
