@@ -128,6 +128,18 @@ def test_the_job_of_a_killed_worker_runs_again(tmp_path, monkeypatch):
     assert result.status == "done"
 
 
+@pytest.mark.slow
+def test_a_commands_worker_leaves_the_job_of_another_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", PLUGINS["PYTHONPATH"])
+    home = Home(tmp_path)
+    alone = nestrl.load_settings(overrides={"workers": 1, "trainer": "idle"})
+    theirs, ours = submit(home, 2, steps=1, trainer="idle", lr=0.01)
+    with LocalWorkers(home, alone, wanted=lambda job_id: job_id == ours.id) as workers:
+        result = asyncio.run(asyncio.wait_for(JobClient(home, alone, workers.tend).run(ours), 120))
+        assert result.status == "done"
+        assert Queue(home.queue).waiting(lambda job_id: True) == [theirs.id]
+
+
 def test_an_abandoned_job_does_not_outlive_its_command(tmp_path):
     home = Home(tmp_path)
     queue = Queue(home.queue)

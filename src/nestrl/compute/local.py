@@ -4,18 +4,21 @@ import errno
 import os
 import subprocess
 import sys
+from collections import defaultdict
+from contextlib import suppress
 from typing import Self
 
 from nestrl.compute.provider import Demand, Provider
 from nestrl.engine.cards import GIB, cards_for_jobs, visible_cards
 from nestrl.inner.trainer import find_trainer
-from nestrl.jobs.queue import LONE_WORKER, Queue, new_holder, routes_of
+from nestrl.jobs.queue import LONE_WORKER, Queue, Wanted, new_holder, routes_of
 from nestrl.store.home import Home
 from nestrl.types.errors import Fault
 from nestrl.types.settings import Settings
 
 DISK_FULL_STATUS = 74
 """What a worker exits with when it cannot write."""
+EVERY_JOB = "*"
 
 _MAX_DEFAULT_WORKERS = 8
 _CARD_PER_WORKER = 16 * GIB
@@ -56,9 +59,17 @@ class LocalWorkers:
     """Workers that start on first need, so a command with nothing to train pays nothing."""
 
     def __init__(
-        self, home: Home, settings: Settings, most: int | None = None, owner: str = LONE_WORKER
+        self,
+        home: Home,
+        settings: Settings,
+        most: int | None = None,
+        owner: str = LONE_WORKER,
+        wanted: Wanted | None = None,
     ) -> None:
         """`most` is how many jobs the command `owner` can have at once, if that is few."""
+        self._wanted = wanted
+        self._offered: dict[str, set[str]] = defaultdict(set)
+        self._queue = Queue(home.queue)
         self._count = worker_count(settings, most)
         self._free_cards = own_cards(settings)
         self._cards: dict[str, dict[str, str]] = {}
@@ -81,7 +92,7 @@ class LocalWorkers:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.communicate()
-            Queue(self._home.queue).release(name)
+            self._queue.release(name)
         if self._processes:
             self._home.sweep()
 
@@ -94,9 +105,20 @@ class LocalWorkers:
             raise Fault(f"workers keep dying before they take a job; see {self._log}")
         while len(self._processes) < self._count:
             self._start(new_holder())
+        self._offer(self._queue.waiting(self._wanted) if self._wanted else [EVERY_JOB])
+
+    def _offer(self, job_ids: list[str]) -> None:
+        """Name the jobs that they may take. Another command's would be lost when this one ends."""
+        for name, process in self._processes.items():
+            assert process.stdin
+            with suppress(BrokenPipeError, BlockingIOError):
+                for job_id in set(job_ids) - self._offered[name]:
+                    os.write(process.stdin.fileno(), f"{job_id}\n".encode())
+                    self._offered[name].add(job_id)
 
     def _bury(self, name: str) -> None:
-        process, queue = self._processes.pop(name), Queue(self._home.queue)
+        process, queue = self._processes.pop(name), self._queue
+        self._offered.pop(name, None)
         process.communicate()
         if cards := self._cards.pop(name):
             self._free_cards.append(cards)
@@ -114,7 +136,7 @@ class LocalWorkers:
         self._log.parent.mkdir(exist_ok=True)
         self._cards[name] = cards = self._free_cards.pop(0) if self._free_cards else {}
         with self._log.open("ab") as log:
-            self._processes[name] = subprocess.Popen(
+            self._processes[name] = process = subprocess.Popen(
                 [*module, str(self._home.root), name, *self._arguments],
                 # The whole environment, since the user's own tools run there.
                 env=os.environ
@@ -126,13 +148,16 @@ class LocalWorkers:
                 # Ctrl-C then reaches only the command, which stops its workers in order.
                 process_group=0,
             )
+        assert process.stdin
+        os.set_blocking(process.stdin.fileno(), False)
 
 
 class Local(Provider):
     is_remote = False
 
     def workers(self, demand: Demand) -> LocalWorkers:
-        return LocalWorkers(demand.home, demand.settings, demand.most_jobs, demand.ledger.run)
+        owner = demand.ledger.run
+        return LocalWorkers(demand.home, demand.settings, demand.most_jobs, owner, demand.wanted)
 
 
 PROVIDER = Local()

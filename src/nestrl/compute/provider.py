@@ -29,7 +29,7 @@ class Demand:
     ledger: Ledger
     say: Callable[[str], None]
     wanted: Wanted
-    """The jobs that remote machines take, so that a run pays for no other's."""
+    """The jobs that its workers take, so that a run neither pays for another's nor drops it."""
     on_done: OnDone = lambda job_id, result: None
     most_jobs: int | None = None
     """How many jobs the command can have at once, if that is few."""

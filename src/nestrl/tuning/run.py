@@ -83,7 +83,7 @@ async def tune(ctx: RunContext, request: Request, data: Dataset) -> TuneResult:
             train, notes = await _training_rows(ctx, request, data, family)
             task, recipe, more = write_task(request.file.stem, data, rows, train, ctx.settings)
             if request.is_recipe:
-                minutes = counted(math.ceil(recipe.seconds / 60), "minute")
+                minutes = counted(math.ceil(round(recipe.seconds / 60, 1)), "minute")
                 ctx.progress.say(f"this should take up to {minutes} on idle cores (--minutes)")
             seed = job_seed(ctx.settings.seed, 0)
             sizes = task.splits.model_copy(update={"sealed": recipe.rival_rows})
