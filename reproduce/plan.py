@@ -12,8 +12,8 @@ from nestrl.types.results import Evaluation
 from nestrl.types.settings import Settings
 
 ABLATION = "ablation"
-EXPLORED, FINISHED = "explored", "finished"
-"""The first seed's run on real students, and the adapter that replaying its groups gives."""
+EXPLORED, REPLAYED, FINISHED = "explored", "replayed", "finished"
+"""The first seed's run on real students, and the adapters that replaying and distilling give."""
 
 
 @dataclass(frozen=True)

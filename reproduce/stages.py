@@ -13,13 +13,16 @@ from nestrl.agent_env.context import open_run
 from nestrl.evaluation.evaluate import evaluate_agent
 from nestrl.outer.agents import open_agent
 from nestrl.outer.curriculum import training_tasks
+from nestrl.outer.sft_traces import sft_batches
 from nestrl.store.documents import read_document
 from nestrl.store.files import write_json
+from nestrl.store.runs import newest_weights
 from nestrl.store.scratch import discard
 from nestrl.tasks.catalog import find_tasks
 from nestrl.types.records import Progress
 from nestrl.types.settings import Settings
-from reproduce.plan import ABLATION, EXPLORED, FINISHED, Plan, run_name
+from reproduce.distil import distil
+from reproduce.plan import ABLATION, EXPLORED, FINISHED, REPLAYED, Plan, run_name
 from reproduce.replay import replay
 from reproduce.search import best_config
 
@@ -75,9 +78,13 @@ def finish(plan: Plan, progress: Progress) -> None:
         write_json(path, task.model_dump(mode="json") | {"students": dict(real.students)})
     tasks = [*settings.outer.tasks, *(str(path.resolve()) for path in files)]
     settings = nestrl.load_settings(settings, {"outer.tasks": tasks})
-    if not (out := home / FINISHED).is_dir():
+    if not (replayed := home / REPLAYED).is_dir():
         nestrl.train(EXPLORED, start_from=start, settings=settings, home=home, progress=progress)
-        replay(home / EXPLORED, out, settings, progress)
+        replay(home / EXPLORED, replayed, settings, progress)
+    if not (out := home / FINISHED).is_dir():
+        with open_run(plan.home, _settings(plan, plan.last_stage), "distil", progress) as ctx:
+            batches = asyncio.run(sft_batches(ctx, forks=True))
+        distil(batches, newest_weights(home / start), replayed, out, settings, progress)
 
 
 def real(plan: Plan, progress: Progress) -> None:

@@ -161,11 +161,14 @@ def test_the_inferrer_trains_a_student_on_a_written_family(served_home, quick):
     assert result.attempts == 1 and result.post > result.best_pre + 0.2
 
 
-def test_the_shipped_writer_writes_an_unseen_familys_procedure(smollm, served_home):
+@pytest.mark.parametrize(
+    "agent", ["writer", str(SHIPPED / "agent-writer-finished")], ids=["nano", "real"]
+)
+def test_the_shipped_writer_writes_an_unseen_familys_procedure(agent, smollm, served_home):
     # In fp32, so that every processor writes the same job.
     changes = {"precision": "fp32", "agent": {"role": "mender", "temperature": 0}}
     settings = nestrl.load_settings(WRITER, changes)
-    result = nestrl.episode("generated:100", agent="writer", settings=settings, home=served_home)
+    result = nestrl.episode("generated:100", agent=agent, settings=settings, home=served_home)
     assert read_manifest(result.run_dir)["scaffold"] == "blank"
     assert set(result.changed_files) > {"config.toml", "data.py", "rubric.py", "tools.py"}
     assert (result.outcome, result.student) == ("trained", "small")

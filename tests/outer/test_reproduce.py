@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+from collections import Counter
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import nestrl
 from nestrl.agent_env.context import open_run
@@ -14,9 +17,11 @@ from nestrl.outer.curriculum import training_tasks
 from nestrl.store.documents import read_document
 from nestrl.store.home import Home, read_manifest
 from nestrl.tasks.families import family_of
+from nestrl.types.records import Trace
 from reported import views_in
 from reproduce import search
 from reproduce.__main__ import STAGES
+from reproduce.distil import as_chosen
 from reproduce.figures import posts_on_unseen
 from reproduce.plan import Plan
 from tiny_agent import save_tiny_agent
@@ -40,6 +45,7 @@ def plan(served_home, tmp_path_factory):
     settings, real = nestrl.load_settings("writer", TINY | changes), folder / "real.toml"
     outer = 'outer = {steps = 1, groups = 2, group_size = 2, tasks = ["generated:1300"]}'
     lines = ['extends = "writer"', 'agent.role = "mender"', "episode.max_turns = 1", outer]
+    lines.append("warm_start = {steps = 1, episodes_per_task = 1}")
     real.write_text("\n".join([*lines, *(f"{key} = {value}" for key, value in TINY.items())]))
     held_out = "generated:0-2", "generated:900"
     last_stage = str(real), str(real), "generated:2000", ("generated:3",)
@@ -73,6 +79,18 @@ def test_the_last_stage_mixes_tasks_that_name_their_students_with_others(plan):
     tasks = [episode.manifest.task for episode in episodes_of(plan.home.run("explored"))]
     assert sorted(task.students is None for task in tasks) == [False, False, True, True]
     assert len(plan.episodes("finished-on-real")) == 1
+
+
+def test_distilling_repeats_each_fork_by_its_chance_and_keeps_the_rest():
+    def trace(*tokens):
+        return Trace(list(tokens), [len(tokens) - 1])
+
+    def logprobs(adapter, forks, temperature):
+        return torch.tensor([{2: 0.4, 3: 0.1, 4: 0.001}[f.trace.tokens[-1]] for f in forks]).log()
+
+    batch = [trace(7, 9), *(trace(7, 8, value) for value in (2, 3, 4))]
+    kept = as_chosen(batch, SimpleNamespace(logprobs=logprobs), None)
+    assert Counter(example.trace.tokens[-1] for example in kept) == {9: 1, 2: 8, 3: 2}
 
 
 def test_the_agents_are_compared_pair_by_pair_on_the_sealed_split(plan):
