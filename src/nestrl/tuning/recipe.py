@@ -22,6 +22,8 @@ _START_SECONDS = 30
 _RIVALS_SHARE, _LEAST_RIVAL_ROWS = 0.06, 24
 _FEW_EPOCHS, _LABEL_EPOCHS, _EPOCHS = 2, 6, 16
 """The passes that cannot overfit, and the most for labels and for other answers."""
+_EXAMPLES_A_LABEL = 60
+"""The regressions choose the label, so the steps need only teach the student to write each."""
 _LEAST_UNSEEN = 30
 _LEAST_BATCH, _ENOUGH_STEPS = 6, 150
 """Where time is short, smaller batches give more steps."""
@@ -96,9 +98,7 @@ def _imitation(
     grpo = grpo_steps * _GRPO["batch_size"] * (to_train + pace.sampling(0, sizes.own))
     # Confidence is calibrated on rows that the steps have not learnt by heart.
     unseen = fitted // 8 if fitted // 8 >= _LEAST_UNSEEN else 0
-    epochs = plan.epochs or (
-        _EPOCHS if not rows.labels else _LABEL_EPOCHS if unseen else _FEW_EPOCHS
-    )
+    epochs = plan.epochs or (_label_epochs(rows, count, unseen) if rows.labels else _EPOCHS)
     examples = (seconds - fitted * to_fit - grpo) / to_train
     examples = min(examples, epochs * count, (plan.max_tokens or math.inf) / tokens)
     size = min(limits.batch_size, max(_LEAST_BATCH, int(examples / _ENOUGH_STEPS)))
@@ -127,6 +127,11 @@ def _imitation(
     }
     seen = steps * size
     return config, seen * to_train + fitted * to_fit + grpo, min(count, max(seen, fitted))
+
+
+def _label_epochs(rows: Rows, count: int, unseen: int) -> int:
+    wanted = _EXAMPLES_A_LABEL * len(rows.labels or ()) // count if unseen else 0
+    return min(_LABEL_EPOCHS, max(_FEW_EPOCHS, wanted))
 
 
 def _reinforcement(

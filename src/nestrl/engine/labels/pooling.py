@@ -2,8 +2,8 @@
 
 A small model's last token says far less about a text than the mean of its tokens does, and gradient
 steps are slow to find that mean. So it is built. In one frozen layer, a LoRA pair cancels one
-head's keys, which makes its attention uniform, and another sets its values to a ridge regression on
-the labels. Later layers then only have to read the result. The adapter stays plain LoRA.
+head's keys, which makes its attention uniform, and another sets its values to a linear classifier's
+scores. Later layers then only have to read the result. The adapter stays plain LoRA.
 
 The head is nearly always right on the rows that it was fitted to, so a readout that learnt from
 those would trust it too far. The readout sees each row under a head fitted without its fold.
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from nestrl.engine.decoder import Decoder
-from nestrl.engine.labels.ridge import cross_fitted, ridge
+from nestrl.engine.labels.ridge import ridge
 from nestrl.engine.lora import Pair
 from nestrl.engine.tree import tree_of
 from nestrl.types.records import Tokens, shared_length
@@ -54,10 +54,8 @@ def pooled_heads(
     fold_of, labels = torch.tensor(folds), torch.tensor(classes)
     fitted = [torch.ones_like(fold_of, dtype=torch.bool)]
     fitted += [fold_of != fold for fold in range(max(folds) + 1)]
-    every = fit.weights, *cross_fitted(inputs, targets, fit.penalty, fold_of)
     scorers = [
-        _by_centroids(weights, inputs[rows], labels[rows])
-        for weights, rows in zip(every, fitted, strict=True)
+        _discriminant(inputs[rows], labels[rows], targets.shape[1], fit.penalty) for rows in fitted
     ]
     scores = inputs @ scorers[0].T
     # A head may be narrower than the labels are many, so it takes their main directions.
@@ -69,13 +67,18 @@ def pooled_heads(
     return [_as_lora(decoder, layers[best], head) for head in heads]
 
 
-def _by_centroids(weights: Tensor, inputs: Tensor, labels: Tensor) -> Tensor:
-    """Weights that score a text by how near its regression scores lie to each label's mean.
+def _discriminant(inputs: Tensor, labels: Tensor, count: int, penalty: float) -> Tensor:
+    """Weights that score a text by its cosine with each label's mean, as in shrunken LDA.
 
     With many labels, a regression's own scores let one label mask its neighbour.
     """
-    sums = inputs.new_zeros(len(weights), len(weights)).index_add_(0, labels, inputs @ weights.T)
-    return torch.nn.functional.normalize(sums) @ weights
+    members, centre = torch.nn.functional.one_hot(labels, count).to(inputs), inputs.mean(0)
+    means = members.T @ (inputs - centre) / members.sum(0).clamp(min=1)[:, None]
+    # A head has no bias, so the centre stays in the scatter, which makes the weights blind to it.
+    within = inputs - means[labels]
+    scatter = within.T @ within + penalty * torch.eye(len(centre))
+    weights = torch.linalg.solve(scatter, means.T).T
+    return weights / (weights * means).sum(1, keepdim=True).clamp(min=1e-12).sqrt()
 
 
 def _read(
