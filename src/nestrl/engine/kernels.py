@@ -70,7 +70,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     So do fewer than 32 queries, whose rounding follows the alignment of each thread's scratch
     space, and bf16, where the number of threads picks the kernel.
     """
-    if multiplies_scores(q) and len(q) * max(q.shape[2], 12) * k.shape[2] >= _LEAST_PAIRS:
+    is_large = len(q) * max(q.shape[2], 12) * k.shape[2] >= _LEAST_PAIRS
+    # The fused kernel's backward pass is slow even on a few rows.
+    if multiplies_scores(q) and (is_large or q.requires_grad):
         return _by_products(q, k, v, mask)
     splits_exactly = q.shape[2] >= 32 and q.dtype == torch.float32
     count = threads() if splits_exactly and q.shape[3] >= 64 else 1
@@ -98,7 +100,7 @@ def padded(x: Tensor) -> Tensor:
     """bf16 rows on a CPU, padded to one of a few counts, since oneDNN builds a kernel for each."""
     if x.dtype != torch.bfloat16 or not x.is_cpu:
         return x
-    spare = -len(x) % (16 if len(x) <= 128 else 64)
+    spare = -len(x) % (16 if len(x) <= 128 else 32 if len(x) <= 256 else 64)
     return functional.pad(x, (0, 0, 0, spare)) if spare else x
 
 

@@ -15,7 +15,9 @@ from nestrl.store.models import model_config, model_folder
 from nestrl.types.settings import Settings
 
 # One core's operations a second in whole steps of SmolLM2-135M. The GPU's rate is a guess.
-_FP32_FLOPS, _BF16_FLOPS, _AMX_FLOPS, _GPU_FLOPS = 60e9, 105e9, 120e9, 5e12
+_FP32_FLOPS, _BF16_FLOPS, _AMX_FLOPS, _GPU_FLOPS = 60e9, 130e9, 148e9, 5e12
+_BF16_LAYER_SECONDS = 0.03
+"""What a trained layer costs one core in a step of any size. Beside fp32's products it is small."""
 _CORE_GAIN = 0.65
 """What each doubling of the cores adds, as a share of one core."""
 _SAMPLING = 2.5
@@ -32,6 +34,7 @@ class Pace:
     head: float
     training_rate: float
     scoring_rate: float
+    layer_seconds: float = 0.0
 
     @classmethod
     def of(cls, settings: Settings) -> "Pace":
@@ -47,7 +50,13 @@ class Pace:
         gain /= 1 if is_supported(config) else _PLAIN_MODEL
         is_fp32 = settings.precision == "fp32" or not has_bf16()
         rate = _FP32_FLOPS if is_fp32 else _AMX_FLOPS if has_amx() else _BF16_FLOPS
-        return cls(*shape, gain * rate, gain * _FP32_FLOPS)
+        return cls(
+            *shape, gain * rate, gain * _FP32_FLOPS, (not is_fp32) * _BF16_LAYER_SECONDS / gain
+        )
+
+    def step(self, layers: int) -> float:
+        """The seconds that a step on the top `layers` takes besides its tokens."""
+        return min(layers, self.layers) * self.layer_seconds
 
     def training(self, tokens: float, learnt: float, layers: int) -> float:
         """The seconds to train the top `layers` on so many tokens, of which some are `learnt`."""

@@ -88,10 +88,9 @@ def _imitation(
     plan = limits.labels if only_classifies else limits.answers
     tokens = sizes.own + sizes.shared / _LEAST_BATCH
     # The regressions read a row about three times, and may take half of the time.
-    to_fit, to_train = (
-        3 * pace.training(tokens, 0, 0),
-        pace.training(tokens, sizes.learnt, plan.layers),
-    )
+    to_fit = 3 * pace.training(tokens, 0, 0)
+    to_train = pace.training(tokens, sizes.learnt, plan.layers)
+    to_train += pace.step(plan.layers) / limits.batch_size
     fitted = min(count, seconds / 2 / to_fit, (limits.fit_tokens or math.inf) / tokens)
     fitted = int(fitted) if rows.labels and limits.fit_tokens != 0 else 0
     grpo_steps = limits.grpo_steps if rows.tools else 0
@@ -140,6 +139,7 @@ def _reinforcement(
     plan = settings.tune.reward
     read, written = plan.groups * sizes.own, plan.groups * plan.group_size * sizes.reply
     a_step = pace.sampling(read, written) + pace.training(read + written, written, plan.layers)
+    a_step += pace.step(plan.layers)
     steps = max(1, min(plan.steps, int(seconds / a_step)))
     config = {
         "steps": steps,
