@@ -77,7 +77,7 @@ def _discriminant(inputs: Tensor, labels: Tensor, count: int, penalty: float) ->
     # A head has no bias, so the centre stays in the scatter, which makes the weights blind to it.
     within = inputs - means[labels]
     scatter = within.T @ within + penalty * torch.eye(len(centre))
-    weights = torch.linalg.solve(scatter, means.T).T
+    weights: Tensor = torch.linalg.solve(scatter, means.T).T
     return weights / (weights * means).sum(1, keepdim=True).clamp(min=1e-12).sqrt()
 
 
