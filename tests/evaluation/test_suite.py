@@ -101,9 +101,10 @@ def test_pairing_tells_a_small_lead_from_noise():
 
 
 def test_results_that_do_not_compare_are_refused():
+    fewer = json.loads(Path(saved("a", 0)).read_text())["by_task"][1:]
     for other, message in (
         (saved("b", 0, fingerprint="g"), "as the splits of two homes do"),
-        (saved("c", 0, fingerprint="g", by_task=[]), "they played other tasks"),
+        (saved("c", 0, fingerprint="g", by_task=fewer), "they played other tasks"),
         (saved("d", 0, fingerprint=None), "run `nestrl evaluate` again"),
     ):
         with pytest.raises(nestrl.UserError, match=message):
