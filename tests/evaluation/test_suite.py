@@ -105,6 +105,7 @@ def test_results_that_do_not_compare_are_refused():
     for other, message in (
         (saved("b", 0, fingerprint="g"), "as the splits of two homes do"),
         (saved("c", 0, fingerprint="g", by_task=fewer), "they played other tasks"),
+        (saved("e", 0, by_task=[]), "it has no scores by task"),
         (saved("d", 0, fingerprint=None), "run `nestrl evaluate` again"),
     ):
         with pytest.raises(nestrl.UserError, match=message):

@@ -139,7 +139,7 @@ def test_an_entry_point_names_a_family_in_any_process(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_family_of_another_shape_gets_a_starter_and_demonstrations():
+def test_a_family_of_another_shape_gets_a_starter_and_demonstrations(capsys):
     """Its tool has state, no argument and no word in its result, and it prints."""
     task = written(
         "from dataclasses import dataclass\n"
@@ -156,6 +156,7 @@ def test_a_family_of_another_shape_gets_a_starter_and_demonstrations():
     family, rng = find_family(task.family), random.Random(0)
     shown = [demonstrate(family, family.problem(rng, 3), rng) for _ in range(200)]
     assert {transcript.answer for transcript in shown} == {"3", "nothing"}
+    assert capsys.readouterr().out == ""
 
 
 @pytest.mark.parametrize(

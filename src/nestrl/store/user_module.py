@@ -100,7 +100,8 @@ def find_function(flag: str, reference: str, cure: str = "write FILE.py:FUNC") -
 def load_module(path: Path, source: str) -> ModuleType:
     """Run `source` as a module. Importing the file would miss an edit made within a second."""
     module = ModuleType(f"nestrl_user_{digest([str(path), source])}")
-    module.__file__ = str(path)
+    # Standard output belongs to the caller's results, with or without `--json`.
+    vars(module).update(__file__=str(path), print=functools.partial(print, file=sys.stderr))
     sys.modules[module.__name__] = module  # Dataclasses look their module up.
     with blaming(path):
         exec(compile(source, path, "exec"), vars(module))
