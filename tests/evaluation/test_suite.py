@@ -68,6 +68,7 @@ def test_an_evaluation_as_tables(served_home, quick):
     nestrl.evaluate("tasks", name="unsealed", **how)
     with pytest.raises(nestrl.UserError, match="one was scored on the sealed split"):
         nestrl.compare("tables", "unsealed", home=served_home)
+    Path("tables").mkdir()  # A folder of the user's does not hide the run.
     (same,) = nestrl.compare("tables", result.run_dir, home=served_home).differences
     assert (same.post.mean, same.post.is_clear, same.pairs) == (0, False, 4)
 
@@ -107,6 +108,7 @@ def test_results_that_do_not_compare_are_refused():
         (saved("c", 0, fingerprint="g", by_task=fewer), "they played other tasks"),
         (saved("e", 0, by_task=[]), "it has no scores by task"),
         (saved("d", 0, fingerprint=None), "run `nestrl evaluate` again"),
+        (saved("percent", 50), "percent.json: .*posts.0: input should be less than or equal to 1"),
     ):
         with pytest.raises(nestrl.UserError, match=message):
             nestrl.compare(saved("a", 0), other)

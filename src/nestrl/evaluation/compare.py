@@ -52,7 +52,7 @@ def compare(
 def _read(run: str | Path, home: str | Path) -> tuple[str, Evaluation]:
     path = Path(run).expanduser()
     if not path.is_file():
-        folder = find_run(home, run, "evaluation")
+        folder = find_run(home, run, "evaluation", _is_run)
         if read_manifest(folder).get("kind", "evaluation") != "evaluation":
             raise UserError(f"{folder} is not an evaluation; give a run of `nestrl evaluate`")
         if not (path := folder / "result.json").is_file():
@@ -61,6 +61,11 @@ def _read(run: str | Path, home: str | Path) -> tuple[str, Evaluation]:
     if evaluation.fingerprint is None or not evaluation.by_task:
         raise UserError(f"{path}: it has no scores by task; run `nestrl evaluate` again")
     return (path.resolve().parent.name if path.name == "result.json" else path.stem), evaluation
+
+
+def _is_run(folder: Path) -> bool:
+    """A scaffold or a package may have the name of the evaluation that measured it."""
+    return bool(read_manifest(folder)) or (folder / "result.json").is_file()
 
 
 def _require_comparable(name: str, first: Evaluation, other_name: str, other: Evaluation) -> None:

@@ -1,7 +1,9 @@
 """What the commands return. With `--json` these are printed as they are."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from nestrl.types.job import CurvePoint
 from nestrl.types.strict import Strict
@@ -146,7 +148,7 @@ class TaskScores(Strict):
     best_pre: float | None
     post: float | None
     rewards: tuple[float | None, ...]
-    posts: tuple[float | None, ...]
+    posts: tuple[Annotated[float, Field(ge=0, le=1)] | None, ...]
     """Each episode's, in the order of their job seeds."""
 
 
